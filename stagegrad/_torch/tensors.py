@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from stagegrad._torch.subclasses import inner_tensors
 
@@ -17,8 +17,10 @@ __all__ = [
     "buffer_table",
     "dense_parts",
     "storage_id",
+    "tree_flatten",
     "tree_leaves",
     "tree_map_only",
+    "tree_unflatten",
     "version_of",
 ]
 

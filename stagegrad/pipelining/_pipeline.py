@@ -12,19 +12,19 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from stagegrad.pipelining._batches import Batch, moved
-from stagegrad.pipelining._claiming import is_unset
-from stagegrad.pipelining._clipping import clip
-from stagegrad.pipelining._cutting.copies import is_copy
-from stagegrad.pipelining._fitted import FittedSchedule
-from stagegrad.pipelining._request import Request, scalar_loss
-from stagegrad.pipelining._setting import as_one_rank, find_peers
-from stagegrad.pipelining._share import take_share, weights_by_name
-from stagegrad.pipelining._stage import PipelineStage
-from stagegrad.pipelining._timing import TimedPass
+from stagegrad._partition.copies import is_copy
+from stagegrad._partition.trees import size_of, tensors_in
+from stagegrad.pipelining._adapters.fitted import FittedSchedule
+from stagegrad.pipelining._adapters.stage import PipelineStage
+from stagegrad.pipelining._planning.arguments import Request, scalar_loss
+from stagegrad.pipelining._runtime.devices import as_one_rank, find_peers
+from stagegrad.pipelining._stage.timing import TimedPass
+from stagegrad.pipelining._training.batches import Batch, moved
+from stagegrad.pipelining._training.clipping import clip
+from stagegrad.pipelining._training.local import take_share, weights_by_name
+from stagegrad.pipelining._training.materializing import is_unset
 from stagegrad.schedules import Schedule
 from stagegrad.schedules._cost import to_amount
-from stagegrad.schedules._measuring.trial import size_of, tensors_in
 
 _DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 

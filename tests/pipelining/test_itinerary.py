@@ -5,7 +5,7 @@ from itertools import pairwise
 from support import each
 from support.orders import random_schedule
 
-from stagegrad.pipelining._itinerary import itineraries
+from stagegrad.pipelining._runtime.itinerary import itineraries
 
 
 def events(itinerary, owners):

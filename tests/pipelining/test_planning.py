@@ -11,9 +11,9 @@ from support.replicas import Checkpointed
 from torch import nn
 
 from stagegrad.pipelining import Pipeline
-from stagegrad.pipelining._footprint import footprints
-from stagegrad.pipelining._link import Link
-from stagegrad.pipelining._planning import Room, fit_within
+from stagegrad.pipelining._planning.fitting import Room, fit_within
+from stagegrad.pipelining._planning.footprint import footprints
+from stagegrad.pipelining._planning.link import Link
 from stagegrad.schedules import Cost, measure, simulate
 
 COSTS = [Cost(1, 1, 1, 100, 80, sent=10, transient=30)] * 8

@@ -11,13 +11,14 @@ import transformers
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from stagegrad._partition.blocks import find_blocks
+from stagegrad._partition.trees import size_of, tensors_in
 from stagegrad._torch.dispatch import FakeTensorMode
 from stagegrad._torch.tensors import tree_map_only
-from stagegrad.schedules._blocks import find_blocks
 from stagegrad.schedules._cost import Cost
 from stagegrad.schedules._estimating.tally import Tally
 from stagegrad.schedules._measuring.likeness import description
-from stagegrad.schedules._measuring.trial import Trial, size_of, tensors_in
+from stagegrad.schedules._measuring.trial import Trial
 
 _ATTENTION = "stagegrad_estimate"
 _CPU = torch.device("cpu")

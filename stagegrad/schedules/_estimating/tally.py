@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stagegrad._partition.trees import tensors_in
 from stagegrad._plan.meter import Meter
 from stagegrad.schedules._cost import Cost
-from stagegrad.schedules._measuring.trial import Reading, Sizes, Trial, tensors_in
+from stagegrad.schedules._measuring.trial import Reading, Sizes, Trial
 
 
 class Tally(Meter):

@@ -9,21 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from stagegrad._partition.signatures import arguments_for
+from stagegrad._partition.stand_ins import StandIns, check_can_stand_in, random_state_kept
+from stagegrad._partition.trees import detached, size_of, tensors_in
 from stagegrad._plan.meter import Meter
 from stagegrad._plan.text import printable
 from stagegrad._torch import allocations
 from stagegrad.schedules._cost import Cost
 from stagegrad.schedules._measuring.gauges import Times, read_memory, time_passes
 from stagegrad.schedules._measuring.likeness import description
-from stagegrad.schedules._measuring.stand_ins import StandIns, check_can_stand_in, random_state_kept
-from stagegrad.schedules._measuring.trial import (
-    Sizes,
-    Trial,
-    arguments_for,
-    detached,
-    size_of,
-    tensors_in,
-)
+from stagegrad.schedules._measuring.trial import Sizes, Trial
 
 _FLOP_TOLERANCE = 0.02  # between layers that are alike
 _ROUNDS = 4

@@ -1,72 +1,16 @@
 """One layer's passes over one microbatch, with a pause after each."""
 
 import contextlib
-import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from stagegrad._api.split import split_backward
-from stagegrad._torch.subclasses import inner_tensors
-from stagegrad._torch.tensors import tree_leaves, tree_map_only
-
-
-def tensors_in(tree: object) -> list[Tensor]:
-    """Return the tensors in a tensor, or in nested tuples, lists and dicts."""
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def size_of(tree: object) -> int:
-    """Return the bytes that the tensors would take if they were dense."""
-    parts = (part for tensor in tensors_in(tree) for part in inner_tensors(tensor))
-    return sum(part.numel() * part.element_size() for part in parts)
-
-
-def detached(tree: Any, device: torch.device) -> Any:
-    """Return the tensors as leaves on the device, which need a gradient if they did."""
-
-    def leaf(tensor: Tensor) -> Tensor:
-        return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
-
-    return tree_map_only(Tensor, leaf, tree)
-
-
-def arguments_for(
-    module: nn.Module, given: Any, keywords: Mapping[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Return how to call a layer on the previous one's output, with the keywords that it takes.
-
-    A tuple is spread over the arguments, as by a pipeline stage, unless the layer takes only one,
-    as in an `nn.Sequential`.
-    """
-    signature, names = signature_of(module), keywords_of(module)
-    taken = {name: value for name, value in keywords.items() if names is None or name in names}
-    if isinstance(given, tuple | list):
-        try:
-            signature.bind(*given, **taken)
-        except TypeError:
-            return (given,), taken
-        return tuple(given), taken
-    return (given,), taken
-
-
-def keywords_of(module: nn.Module) -> set[str] | None:
-    """Return the names of a layer's arguments, or None if it takes any."""
-    entries = signature_of(module).parameters
-    takes_any = any(entry.kind == entry.VAR_KEYWORD for entry in entries.values())
-    return None if takes_any else set(entries)
-
-
-def signature_of(module: nn.Module) -> inspect.Signature:
-    """Return the arguments that a layer takes."""
-    # A wrapper, such as torch.compile's, takes anything and passes it on to its only child.
-    signature, children = inspect.signature(module.forward), list(module.children())
-    kinds = [entry.kind for entry in signature.parameters.values()]
-    takes_anything = kinds == [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]
-    return signature_of(children[0]) if takes_anything and len(children) == 1 else signature
+from stagegrad._partition.trees import detached, tensors_in
+from stagegrad._torch.tensors import tree_map_only
 
 
 class Trial:

@@ -1,0 +1,1 @@
+"""A model as layers, and trial runs that leave no trace."""

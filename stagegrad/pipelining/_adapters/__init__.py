@@ -1,0 +1,1 @@
+"""`PipelineStage` and `FittedSchedule`: all that knows torch's pipelining."""

@@ -1,0 +1,1 @@
+"""Measures on all ranks, and agrees on a schedule."""

@@ -1,0 +1,1 @@
+"""Runs a program on `torch.distributed`: messages, peers and failure."""

@@ -1,0 +1,1 @@
+"""F, B and W of one module, and their summary."""

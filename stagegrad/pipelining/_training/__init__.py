@@ -1,0 +1,1 @@
+"""The loop around a step: batches, losses, random streams, ties, saving and loading."""
