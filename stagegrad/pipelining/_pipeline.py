@@ -2,7 +2,6 @@
 
 import os
 import warnings
-import weakref
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -10,7 +9,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.distributed.tensor import DTensor, distribute_tensor
 
 from stagegrad._partition.copies import is_copy
 from stagegrad._partition.trees import size_of, tensors_in
@@ -21,15 +19,15 @@ from stagegrad.pipelining._runtime.devices import as_one_rank, find_peers
 from stagegrad.pipelining._stage.timing import TimedPass
 from stagegrad.pipelining._training.batches import Batch, moved
 from stagegrad.pipelining._training.clipping import clip
-from stagegrad.pipelining._training.local import take_share, weights_by_name
-from stagegrad.pipelining._training.materializing import is_unset
+from stagegrad.pipelining._training.local import take_local_model
+from stagegrad.pipelining._training.weights import Weights
 from stagegrad.schedules import Schedule
 from stagegrad.schedules._cost import to_amount
 
 _DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 
 
-class Pipeline(nn.Module):
+class Pipeline(Weights):
     """Trains an unedited model across ranks, on the fastest schedule that fits the memory.
 
     Every rank runs the same code on the same batches. As a module, a pipeline holds this rank's
@@ -72,22 +70,17 @@ class Pipeline(nn.Module):
         wrap: Callable[[nn.Module], nn.Module] | None = None,
         schedule: Schedule | None = None,
     ) -> None:
-        super().__init__()
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
-        self._peers = peers = find_peers(model, x, group, device)
+        peers = find_peers(model, x, group, device)
         batch = Batch(x, target, {} if kwargs is None else kwargs)
         request = Request(model, batch, loss_fn, microbatches, memory, fuse, wrap, schedule)
-        layers, self.schedule = request.plan(peers)
+        layers, schedule = request.plan(peers)
 
-        self._all_names = {name: [name] for name in model.state_dict(keep_vars=True)}
-        self._all_names |= {name: names for names in weights_by_name(model) for name in names}
-        self._share = take_share(model, layers, self.schedule, wrap, peers)
-        for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
-            vars(self)[table] = vars(self._share.state)[table]
+        super().__init__(model, take_local_model(model, layers, schedule, wrap, peers), peers)
+        self.schedule = schedule
         self._inputs, self._fuse = layers.inputs, fuse
         self._loss = _ScaledLoss(loss_fn, self.schedule.microbatches)
-        self._model, self.training = weakref.ref(model), model.training
         self._most_input = None if memory is None else size_of(x)
         self._weights = list(self.parameters())
         self._trained: list[bool] = []  # which weights required grad when the runners were made
@@ -110,28 +103,11 @@ class Pipeline(nn.Module):
         )
         if order == 0:
             raise ValueError("norm_type must be more than 0")
-        return clip(self.parameters(), set(self._share.ties.elsewhere()), most, order, self._peers)
-
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Any:
-        """Copy in this rank's part of a state dict, which may be the whole uncut model's.
-
-        A tied weight needs only one of its names. The values are copied even with `assign`.
-        """
-        state = {name: value for name, value in state_dict.items() if name not in self._all_names}
-        for name, own in self.state_dict().items():
-            names = [one for one in (name, *self._all_names.get(name, ())) if one in state_dict]
-            if names:
-                state[name] = value = state_dict[names[0]]
-                if isinstance(own, DTensor) and not isinstance(value, DTensor):
-                    layout = own.device_mesh, own.placements
-                    state[name] = distribute_tensor(value, *layout, src_data_rank=None)
-        return super().load_state_dict(state, strict)
+        return clip(self.parameters(), set(self._local.ties.elsewhere()), most, order, self._peers)
 
     def train(self, mode: bool = True) -> Self:
         """Put the model in training mode, or take it out."""
-        for module in (self._model(), *self._share.modules.values()):
+        for module in (self._model(), *self._local.modules.values()):
             if module is not None:
                 module.train(mode)
         return super().train(mode)
@@ -156,12 +132,12 @@ class Pipeline(nn.Module):
 
     def _run(self, batch: Batch, trains: bool) -> Tensor:
         runner, microbatches = self._begin(batch, trains)
-        self._share.ties.before_step(trains)
+        self._local.ties.before_step(trains)
         args, kwargs, targets = map(list, zip(*microbatches, strict=True))
         mean, code = runner._run(args, kwargs, targets, trains)
         if trains:
-            self._share.ties.after_step()
-            self._last_runner = runner
+            self._local.ties.after_step()
+            self._last_runner, self._is_trained = runner, True
         return torch.tensor(mean, dtype=_DTYPES[int(code)], device=self._peers.device)
 
     def _begin(self, batch: Batch, trains: bool) -> tuple[FittedSchedule, list[tuple[Any, ...]]]:
@@ -197,17 +173,10 @@ class Pipeline(nn.Module):
     def _check_ready(self, batch: Batch, trains: bool) -> None:
         if trains and not torch.is_grad_enabled():
             raise RuntimeError("step() needs gradients. Call evaluate() under torch.no_grad().")
-        if unset := self._share.unset:
-            state = self.state_dict()
-            unset[:] = [name for name in unset if is_unset(state[name])]
-            if unset:
-                raise RuntimeError(
-                    f"{unset[0]} was on the meta device, and has no value yet. Load a checkpoint "
-                    "into the pipeline first."
-                )
+        self._check_loaded()
         if (model := self._model()) is not None and model.training != self.training:
             self.training = model.training  # the model's own layers have followed it already
-            for module in self._share.modules.values():
+            for module in self._local.modules.values():
                 for part in filter(is_copy, module.modules()):
                     part.training = model.training
         if trains and self._most_input is not None and size_of(batch.x) > self._most_input:
@@ -220,7 +189,7 @@ class Pipeline(nn.Module):
 
     def _split(self, batch: Batch) -> list[tuple[Any, ...]]:
         """Return each microbatch's arguments, keywords and target, as this rank needs them."""
-        device, own = self._peers.device, self._share.modules
+        device, own = self._peers.device, self._local.modules
         microbatches = []
         for x, target, keywords in batch.split(self.schedule.microbatches):
             args, kwargs = self._inputs(x, keywords)
@@ -243,7 +212,7 @@ class Pipeline(nn.Module):
         with as_one_rank():
             stages = [
                 PipelineStage(module, index, count, peers.device, **options)
-                for index, module in self._share.modules.items()
+                for index, module in self._local.modules.items()
             ]
         for stage in stages:
             stage._monitor.warned.add("memory")  # the plan has counted what W holds

@@ -95,7 +95,7 @@ def test_eval_mode_is_followed_from_the_model_and_from_the_pipeline():
         twins.evaluate(x, y)
         switched.train()
         assert twins.pipeline.evaluate(x, y) != twins.pipeline.evaluate(x, y)
-        assert all(part.training for part in twins.pipeline._share.modules[0].modules())
+        assert all(part.training for part in twins.pipeline._local.modules[0].modules())
 
 
 def with_a_skip_connection():

@@ -1,4 +1,4 @@
-"""One rank's share of a model: its stages' modules, and their state under the model's names."""
+"""One rank's part of a model: its stages' modules, and their state under the model's names."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from stagegrad._partition.copies import is_copy, rebuilt
 from stagegrad._partition.layers import Layers
 from stagegrad.pipelining._runtime.peers import Peers
-from stagegrad.pipelining._training.materializing import claim
+from stagegrad.pipelining._training.materializing import materialize
 from stagegrad.pipelining._training.ties import Tie, Ties
 from stagegrad.schedules import Schedule
 
 _Slot = tuple[nn.Module, str]  # where a weight is, even after a wrapper has replaced it
 
 
-class Share(NamedTuple):
+class LocalModel(NamedTuple):
     """All of the model that a rank keeps."""
 
     modules: dict[int, nn.Module]  # by stage, and wrapped
@@ -32,13 +32,13 @@ def weights_by_name(model: nn.Module) -> list[list[str]]:
     return list(names.values())
 
 
-def take_share(
+def take_local_model(
     model: nn.Module,
     layers: Layers,
     schedule: Schedule,
     wrap: Callable[[nn.Module], nn.Module] | None,
     peers: Peers,
-) -> Share:
+) -> LocalModel:
     """Cut this rank's stages out of the model. A collective."""
     stage_of = [stage for stage, members in enumerate(schedule.stages) for _ in members]
     own = {
@@ -52,7 +52,9 @@ def take_share(
 
     weights = weights_by_name(model)
     with peers.together():
-        unset = claim(model, layers, lambda name: not stages_of(name).isdisjoint(own), peers.device)
+        unset = materialize(
+            model, layers, lambda name: not stages_of(name).isdisjoint(own), peers.device
+        )
     parts = layers.parts(own, peers, len(schedule.stages))
     if wrap is not None:
         parts = _sharing_no_weight(parts)
@@ -77,7 +79,7 @@ def take_share(
     seen_as = {shadow: tie.weight for tie in ties for shadow in tie.shadows}
     for found in pieces.values():
         _add_state(state, found.items(), seen_as)
-    return Share(modules, state, Ties(ties, peers), unset)
+    return LocalModel(modules, state, Ties(ties, peers), unset)
 
 
 def _sharing_no_weight(parts: dict[int, nn.Module]) -> dict[int, nn.Module]:

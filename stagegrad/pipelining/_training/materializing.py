@@ -12,7 +12,7 @@ from stagegrad._torch.tensors import version_of
 from stagegrad.pipelining._training.ties import local_part
 
 
-def claim(
+def materialize(
     model: nn.Module, layers: Layers, is_own: Callable[[str], bool], device: torch.device
 ) -> list[str]:
     """Return the names of the tensors that have no values yet."""
