@@ -1,9 +1,8 @@
 """The runs that make up one check, and the order in which they are tried."""
 
-import contextlib
 import dataclasses
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,28 +10,21 @@ import torch
 
 from stagegrad._api.split import WeightPass
 from stagegrad._check.report import Outcome, Report, compare, has_doubts, steady_gradients
-from stagegrad._check.runs import SEED, CheckedRun
-from stagegrad._check.sandbox import Sandbox
+from stagegrad._check.runs import SEED, CheckedRun, sandbox_for
+from stagegrad._partition.sandbox import Sandbox
 
 # No power of two, so that rounding errors come out differently.
 _OTHER_SCALE = 1.2345678
 
 
-@contextlib.contextmanager
-def _sandbox(fn: Callable[[], Any]) -> Iterator[Sandbox]:
-    with Sandbox() as sandbox, torch.enable_grad():
-        sandbox.prepare(fn)
-        yield sandbox
-
-
 def _unsplit(fn: Callable[[], Any], scale: float = 1) -> Outcome:
-    with _sandbox(fn) as sandbox:
-        return CheckedRun(fn, sandbox).run_unsplit(scale)
+    with sandbox_for(fn) as (sandbox, known):
+        return CheckedRun(fn, sandbox, known).run_unsplit(scale)
 
 
 def _split(fn: Callable[[], Any]) -> Outcome:
-    with _sandbox(fn) as sandbox:
-        return CheckedRun(fn, sandbox).run_split()
+    with sandbox_for(fn) as (sandbox, known):
+        return CheckedRun(fn, sandbox, known).run_split()
 
 
 def _interleaved(fn: Callable[[], Any]) -> Outcome:
@@ -42,11 +34,13 @@ def _interleaved(fn: Callable[[], Any]) -> Outcome:
     def run_another() -> None:
         for seed in (torch.manual_seed, random.seed, np.random.seed):
             seed(SEED + 1)
-        with sandbox.interlude():
-            others.append(CheckedRun(fn, sandbox, SEED + 2).plan_split().run()[1])
+        with Sandbox() as interlude:
+            for leaf in sandbox.leaves():
+                interlude.set_aside(leaf)
+            others.append(CheckedRun(fn, sandbox, known, SEED + 2).plan_split().run()[1])
 
-    with _sandbox(fn) as sandbox:
-        outcome = CheckedRun(fn, sandbox).run_split(run_another)
+    with sandbox_for(fn) as (sandbox, known):
+        outcome = CheckedRun(fn, sandbox, known).run_split(run_another)
         if outcome.error is None:
             try:
                 others[0].finish()  # a Function may keep a queue, which must be left empty

@@ -1,27 +1,31 @@
 """One forward and one backward pass for `check`, on torch's engine or split."""
 
+import contextlib
 import functools
 import gc
 import traceback
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.jit import optimized_execution  # type: ignore[attr-defined]
 from torch.nn import Parameter
+from torch.nn.parameter import is_lazy
 
 from stagegrad._api.split import Split, needs_gradient
+from stagegrad._check.reach import within_reach
 from stagegrad._check.report import Outcome, Value
-from stagegrad._check.sandbox import Sandbox, side_buffers
 from stagegrad._check.watch import Watch
 from stagegrad._engine.arguments import to_list, type_name
 from stagegrad._engine.core import REENTRANT
 from stagegrad._engine.functions import rule_for
 from stagegrad._engine.options import Options
 from stagegrad._engine.overrides import unwrap_all
+from stagegrad._partition.sandbox import Sandbox, side_buffers
 from stagegrad._plan.meter import Meter
 from stagegrad._torch.nodes import (
     function_of,
@@ -35,6 +39,26 @@ from stagegrad._torch.tensors import (
 )
 
 SEED = 0x5EED_CAFE
+
+Known: TypeAlias = dict[int, tuple[str, Tensor]]  # the leaves that `fn` refers to, by id
+
+
+@contextlib.contextmanager
+def sandbox_for(fn: Callable[[], object]) -> Iterator[tuple[Sandbox, Known]]:
+    """Protect whatever `fn` can be seen to use, for one run from zero gradients."""
+    devices = map(torch.device, range(torch.accelerator.device_count()))
+    known: Known = {}
+    # TorchScript would otherwise rewrite a function after its first calls.
+    with Sandbox(*devices) as sandbox, optimized_execution(False), torch.enable_grad():
+        for path, found in within_reach(fn):
+            if not isinstance(found, Tensor):
+                sandbox.keep(found)
+            named = [(path, found)] if isinstance(found, Tensor) else found.named_parameters(path)
+            for name, tensor in named:
+                if tensor.is_leaf and tensor.requires_grad and not is_lazy(tensor):
+                    known.setdefault(id(tensor), (name, tensor))
+                    sandbox.set_aside(tensor)
+        yield sandbox, known
 
 
 def _entries(values: object, argument: str) -> dict[str, Any]:
@@ -91,7 +115,10 @@ def _value(name: str, tensor: Tensor | None) -> Value:
 class CheckedRun:
     """The graph of one call of `fn`, and the leaves that it reaches."""
 
-    def __init__(self, fn: Callable[[], Any], sandbox: Sandbox, seed: int = SEED) -> None:
+    def __init__(
+        self, fn: Callable[[], Any], sandbox: Sandbox, known: Known, seed: int = SEED
+    ) -> None:
+        self._known = known
         self._sandbox = sandbox
         self._seed = seed
         self._first_sequence_nr = next_sequence_nr()
@@ -105,7 +132,7 @@ class CheckedRun:
         self._all_nodes = _walk(roots, [])
         sandbox.callback(self._release)
         for leaf in _leaves(self._all_nodes) + retaining:
-            sandbox.adopt(leaf)
+            sandbox.set_aside(leaf)
 
         # A reentrant checkpoint shows its leaves only when it recomputes.
         self._hidden: dict[int, dict[int, weakref.ref[Tensor]]] = defaultdict(dict)
@@ -148,7 +175,7 @@ class CheckedRun:
         self._function_position = position
 
     def _meet_leaf(self, leaf: Tensor) -> None:
-        self._sandbox.adopt(leaf)
+        self._sandbox.set_aside(leaf)
         seen = self._hidden[self._function_position]
         if id(leaf) not in seen or seen[id(leaf)]() is not leaf:
             seen.pop(id(leaf), None)  # the address of a dead leaf must not decide the order
@@ -219,7 +246,7 @@ class CheckedRun:
         return gradients
 
     def _conclude(self, input_gradients: list[Tensor | None]) -> Outcome:
-        values, known = self._outcome.gradients, self._sandbox.known
+        values, known = self._outcome.gradients, self._known
         for name, gradient in zip(self._inputs, input_gradients, strict=True):
             values[name] = _value(f"gradient of {name}", gradient)
         for key, leaf in self._weights().items():
@@ -236,7 +263,7 @@ class CheckedRun:
         refers to is the same object in both runs.
         """
         placed = {id(leaf): leaf for leaf in (*self._visible, *self._hidden_leaves())}
-        others = {key: leaf for key, (_, leaf) in self._sandbox.known.items() if key not in placed}
+        others = {key: leaf for key, (_, leaf) in self._known.items() if key not in placed}
         for leaf in self._input_leaves:
             placed.pop(id(leaf), None)
             others.pop(id(leaf), None)
@@ -247,7 +274,7 @@ class CheckedRun:
         """Return the leaves that operators were given and that got a gradient."""
         seen = [leaf for _, leaves in sorted(self._hidden.items()) for leaf in leaves.values()]
         # The copies that a checkpoint makes of its inputs are leaves too, but they die.
-        lasting = {*self._sandbox.known, *map(id, self._visible + self._input_leaves)}
+        lasting = {*self._known, *map(id, self._visible + self._input_leaves)}
         if any(not isinstance(r(), Parameter | None) and id(r()) not in lasting for r in seen):
             gc.collect()
         alive = (leaf for reference in seen if (leaf := reference()) is not None)

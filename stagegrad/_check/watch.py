@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from stagegrad._check.sandbox import same_values
 from stagegrad._engine.core import BUILTIN, LEAF, Backward
 from stagegrad._plan.outline import Outline, saved_uses
 from stagegrad._torch.dispatch import without_dispatch_modes
@@ -43,7 +42,7 @@ class _Mark:
             return "modified in place"
         if self.tensor.data_ptr() != self.address:
             return "replaced the storage of"
-        return None if same_values(self.tensor.detach(), self._values) else "overwrote"
+        return None if _same_values(self.tensor.detach(), self._values) else "overwrote"
 
 
 def _has_memory(tensor: Tensor) -> bool:
@@ -118,3 +117,10 @@ class Watch:
                     # Once a matmul has run, it holds an alias that `.data = ...` cannot reach.
                     watched = part.detach() if by_alias else part
                     yield _Mark(watched, outlined.index, f"a {list(part.shape)} {role} {name}")
+
+
+def _same_values(a: Tensor, b: Tensor) -> bool:
+    """Whether two plain tensors are equal, counting NaN as equal to itself."""
+    if a.shape != b.shape:
+        return False
+    return a.is_meta or bool(((a == b) | ((a != a) & (b != b))).all())

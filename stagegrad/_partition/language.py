@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 from stagegrad._partition.blocks import find_blocks
 from stagegrad._partition.copies import Blank, Place, pieces_of, rebuilt
 from stagegrad._partition.gates import Call, Gate, Habits
-from stagegrad._partition.stand_ins import check_can_stand_in, random_state_kept
+from stagegrad._partition.sandbox import check_can_stand_in, random_state_kept
 from stagegrad._partition.tracing import Tracer
 from stagegrad._partition.trees import detached
 from stagegrad.pipelining._runtime.peers import Peers

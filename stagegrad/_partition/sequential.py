@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from stagegrad._partition.copies import pieces_of
 from stagegrad._partition.layers import Inputs
+from stagegrad._partition.sandbox import leaving_no_trace
 from stagegrad._partition.signatures import arguments_for, keywords_of, signature_of
-from stagegrad._partition.traces import leaving_no_trace
 from stagegrad._partition.trees import tensors_in
 from stagegrad._torch.tensors import version_of
 from stagegrad.pipelining._runtime.peers import Peers

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from stagegrad._partition.copies import Blank, Place, rebuilt
 from stagegrad._partition.gates import Call, Gate, Habits
-from stagegrad._partition.stand_ins import StandIns, seed_torch, stand_in_for
+from stagegrad._partition.sandbox import Sandbox, seed_torch, stand_in_for
 from stagegrad._torch.tensors import version_of
 
 _DEEPEST = 3  # in an argument that is an object
@@ -100,8 +100,8 @@ class Tracer:
                 raise _shared_state(index, name)
 
         block, call = self._blocks[index], call.with_hidden(call.hidden.detach().clone())
-        with StandIns(self._device) as stand_ins, torch.no_grad():
-            stand_ins.replace([block])
+        with Sandbox(self._device) as sandbox, torch.no_grad():
+            sandbox.stand_in(block)
             version = version_of(call.hidden)
             leaves, structure = tree_flatten(block(*call.args, **call.kwargs))
         if not leaves or not isinstance(leaves[0], Tensor):

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
-from stagegrad._partition.traces import leaving_no_trace
+from stagegrad._partition.sandbox import leaving_no_trace
 from stagegrad._torch import sharded_state, subclasses
 from stagegrad._torch.releases import since
 from stagegrad._torch.tensors import dense_parts

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from stagegrad._partition.copies import joined
 from stagegrad._partition.layers import Layers
-from stagegrad._partition.stand_ins import random_state_kept, seed_torch
+from stagegrad._partition.sandbox import random_state_kept, seed_torch
 from stagegrad._torch.tensors import version_of
 from stagegrad.pipelining._training.ties import local_part
 

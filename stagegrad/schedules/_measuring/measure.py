@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from stagegrad._partition.sandbox import Sandbox, check_can_stand_in, random_state_kept
 from stagegrad._partition.signatures import arguments_for
-from stagegrad._partition.stand_ins import StandIns, check_can_stand_in, random_state_kept
 from stagegrad._partition.trees import detached, size_of, tensors_in
 from stagegrad._plan.meter import Meter
 from stagegrad._plan.text import printable
@@ -171,9 +171,9 @@ class _Walk:
     @contextlib.contextmanager
     def _standing_in(self, modules: list[nn.Module], trial: Trial) -> Iterator[int]:
         """Swap the modules' state for copies, and yield the FLOPs of a first run."""
-        with StandIns(self._device) as stand_ins:
-            stand_ins.replace(modules)
-            with Meter(stand_ins.set_aside) as counter:
+        with Sandbox(self._device) as sandbox:
+            sandbox.stand_in(*modules)
+            with Meter(sandbox.set_aside) as counter:
                 list(trial.split())
             yield counter.flops
 
