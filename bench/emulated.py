@@ -60,7 +60,7 @@ def _rows(device: torch.device) -> list[list[str | float]]:
         return nn.Sequential(*map(_Sleeper, [0.0, *[BLOCK] * blocks, 3 * BLOCK]))
 
     ours = Pipeline(model(), batch[0], target=batch[1], loss_fn=F.mse_loss, microbatches=count)
-    problem = ours.schedule._problem
+    problem = ours.schedule.problem
     plan = partial(simulate, problem.layers, ranks, count, latency=problem.latency)
     pipelines: dict[str, ByHand | Pipeline] = {}
     planned = {"Pipeline": ours.schedule.time}

@@ -3,7 +3,6 @@
 import argparse
 import math
 import platform
-import re
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -11,8 +10,7 @@ from importlib import import_module
 from pathlib import Path
 
 from stagegrad import __version__, _install
-
-_SIZE = re.compile(r"(\d+\.?\d*) ?([kmgt])(i?)b?", re.IGNORECASE)
+from stagegrad._numbers import parse_size
 
 
 def _built_against() -> str:
@@ -85,10 +83,10 @@ def _number(
 
 
 def _size(text: str) -> int:
-    if not (found := _SIZE.fullmatch(text.strip())) or len(text) > 30:
-        raise argparse.ArgumentTypeError(f"must have a unit, as in 80GiB or 40GB, not {text!r}")
-    base: int = 1024 if found[3] else 1000
-    return int(float(found[1]) * base ** ("kmgt".index(found[2].lower()) + 1))
+    try:
+        return parse_size(text, "")
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error).strip()) from None
 
 
 def _output(text: str) -> Path:
@@ -146,6 +144,7 @@ def _parser() -> argparse.ArgumentParser:
     option("--stages-per-rank", count, "N", "fit only this many stages on a rank", None)
     option("--csv", _output, "FILE", "write the fitted schedule for torch's runtime", None)
     option("--timeline", _picture, "FILE", "draw it, as .png, .svg or .pdf", None)
+    estimate.add_argument("--json", action="store_true", help="print the figures as JSON")
     return parser
 
 

@@ -30,6 +30,11 @@ class Amount(NamedTuple):
         return number + units[power] + (" + ?" if self.is_partial else "")
 
 
+def as_time(seconds: float) -> str:
+    """Write a time in milliseconds, with at least three digits."""
+    return f"{1e3 * seconds:,.1f} ms" if seconds >= 0.01 else f"{1e3 * seconds:.3g} ms"
+
+
 def printable(name: str, width: int = 60) -> str:
     """Put a name on one line of at most `width` characters, which keeps both its ends."""
     text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)

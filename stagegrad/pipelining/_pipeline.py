@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from stagegrad._numbers import to_amount
 from stagegrad._partition.copies import is_copy
 from stagegrad._partition.trees import size_of, tensors_in
 from stagegrad.pipelining._adapters.fitted import FittedSchedule
@@ -22,7 +23,6 @@ from stagegrad.pipelining._training.clipping import clip
 from stagegrad.pipelining._training.local import take_local_model
 from stagegrad.pipelining._training.weights import Weights
 from stagegrad.schedules import Schedule
-from stagegrad.schedules._cost import to_amount
 
 _DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 

@@ -1,36 +1,10 @@
-"""What one layer costs, and the checks on such numbers."""
+"""What one layer costs."""
 
-import math
-import numbers
 from dataclasses import KW_ONLY, dataclass, fields
 
-LONGEST_TIME = 1e15
-MOST_BYTES = 2**60
+from stagegrad._numbers import to_amount, to_bytes
+
 _TIMES = ("forward", "input_pass", "weight_pass")
-
-
-def to_amount(value: object, name: str, most: float = LONGEST_TIME) -> float:
-    """Return a number from 0 to `most`, or raise an error that names it."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not (value >= 0 and value <= most):  # type: ignore[operator]
-        raise ValueError(f"{name} must be a number from 0 to {most:.3g}, not {value}")
-    return float(value)
-
-
-def to_bytes(value: object, name: str) -> int:
-    """Return a size, rounded up to whole bytes."""
-    amount = to_amount(value, name, MOST_BYTES)
-    return int(value) if isinstance(value, numbers.Integral) else math.ceil(amount)
-
-
-def to_count(value: object, name: str, most: int) -> int:
-    """Return a whole number from 1 to `most`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-    if not 1 <= int(value) <= most:
-        raise ValueError(f"{name} must be from 1 to {most:,}, not {value}")
-    return int(value)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,9 +1,11 @@
 """torch's named schedules, as orders."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from stagegrad._torch.named_schedules import compute_order
-from stagegrad.schedules._replay import Action, Rows
+from stagegrad.schedules.problem import place
+from stagegrad.schedules.program import Kind, Order, Pass
 
 
 class Named(NamedTuple):
@@ -17,23 +19,25 @@ class Named(NamedTuple):
         """Whether it can have this many stages on each rank."""
         return self.shape == "loop" or laps == (1 if self.shape == "line" else 2)
 
-    def suits(self, layout: tuple[str, int]) -> bool:
-        """Whether it can place its stages in this shape, with this many on each rank."""
-        shape, laps = layout
-        return self.takes(laps) and (shape == self.shape or laps == 1)
+    def suits(self, owners: tuple[int, ...]) -> bool:
+        """Whether it can place its stages on these ranks."""
+        ranks = max(owners) + 1
+        laps = len(owners) // ranks
+        return self.takes(laps) and owners == place(self.shape, ranks, laps)
 
-    def order(self, ranks: int, laps: int, microbatches: int) -> Rows:
-        """Return each rank's actions. Raise a ValueError where torch would refuse."""
+    def order(self, ranks: int, laps: int, microbatches: int) -> Order:
+        """Return each rank's passes. Raise a ValueError where torch would refuse."""
         if not self.takes(laps):
             wanted = "one stage" if self.shape == "line" else "two stages"
             raise ValueError(f"{self.name} needs {wanted} on each rank, not {laps}")
         if self.name == "GPipe":
-            return [_alternate(rank, microbatches, microbatches) for rank in range(ranks)]
+            return alternating([microbatches] * ranks, microbatches)
         if self.name == "1F1B":
             if microbatches < ranks:
                 raise ValueError(f"1F1B needs at least as many microbatches as ranks ({ranks})")
-            return [_alternate(rank, ranks - rank, microbatches) for rank in range(ranks)]
-        return compute_order(self.name, ranks, laps, microbatches)
+            return alternating(range(ranks, 0, -1), microbatches)
+        rows = compute_order(self.name, ranks, laps, microbatches)
+        return [[Pass(stage, Kind(letter), batch) for stage, letter, batch in row] for row in rows]
 
 
 NAMED = (
@@ -57,11 +61,15 @@ def find_named(name: str) -> Named:
     raise ValueError(f"torch has no schedule called {name!r}. Choose from {choices}.")
 
 
-def _alternate(stage: int, in_flight: int, microbatches: int) -> list[Action]:
-    # torch runs these two from loops, and its listing of 1F1B miscounts on the last rank.
-    row = [(stage, "F", batch) for batch in range(in_flight)]
-    for batch in range(microbatches):
-        row.append((stage, "B", batch))
-        if batch + in_flight < microbatches:
-            row.append((stage, "F", batch + in_flight))
-    return row
+def alternating(in_flight: Iterable[int], microbatches: int) -> Order:
+    """Return the order of a line whose ranks each keep so many microbatches in flight."""
+    # torch runs GPipe and 1F1B from loops, and its listing of 1F1B miscounts on the last rank.
+    order = []
+    for stage, ahead in enumerate(in_flight):
+        row = [Pass(stage, Kind.FORWARD, batch) for batch in range(min(ahead, microbatches))]
+        for batch in range(microbatches):
+            row.append(Pass(stage, Kind.WHOLE, batch))
+            if batch + ahead < microbatches:
+                row.append(Pass(stage, Kind.FORWARD, batch + ahead))
+        order.append(row)
+    return order

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import islice, product
 
 from stagegrad._plan.text import printable
-from stagegrad.schedules._problem import MOST_FORWARDS, MOST_LAYERS, Problem
-from stagegrad.schedules._replay import Action, Rows, spell
+from stagegrad.schedules.problem import MOST_FORWARDS, MOST_LAYERS, Problem
+from stagegrad.schedules.program import Kind, Order, Pass
 
+_HALVES = (Kind.INPUT, Kind.WEIGHT)
 _PASS = re.compile(r"([0-9]{1,9})([FIWB])([0-9]{1,9})")
 _OVERLAP = re.compile(r"\((.*)\)OVERLAP_F_B")
 _NOT_A_PASS = re.compile(r"([0-9]+[A-Z_]*(SHARD|REDUCE|SEND|RECV)[A-Z_]*[0-9]*)?")
@@ -40,11 +41,11 @@ def parse_cut(stages: object, layers: int) -> tuple[int, ...]:
     return tuple(cut)
 
 
-def _passes(cell: object, name: str) -> Iterator[Action]:
+def _passes(cell: object, name: str) -> Iterator[Pass]:
     text = "" if cell is None else str(cell).strip().lstrip("\ufeff")
     for part in overlap[1].split(";") if (overlap := _OVERLAP.fullmatch(text)) else [text]:
         if found := _PASS.fullmatch(part):
-            yield int(found[1]), found[2], int(found[3])
+            yield Pass(int(found[1]), Kind(found[2]), int(found[3]))
         elif not _NOT_A_PASS.fullmatch(part):
             raise ValueError(
                 f"{name} is '{printable(text)}', which is not an action. Write a stage, then F, I, "
@@ -52,7 +53,7 @@ def _passes(cell: object, name: str) -> Iterator[Action]:
             )
 
 
-def parse_order(order: object, ranks: int) -> Rows:
+def parse_order(order: object, ranks: int) -> Order:
     """Return each rank's passes. Empty cells and rows, and communication, are skipped."""
     rows = []
     for rank, given in enumerate(_listed(order, "order", "rows", MOST_LAYERS)):
@@ -64,27 +65,36 @@ def parse_order(order: object, ranks: int) -> Rows:
     return rows
 
 
-def find_owners(problem: Problem, rows: Rows, stages: int) -> tuple[int, ...]:
+def find_owners(problem: Problem, order: Order, stages: int) -> tuple[int, ...]:
     """Return each stage's rank, having checked that every pass is there exactly once."""
     owners: dict[int, int] = {}
-    seen: set[Action] = set()
-    for rank, row in enumerate(rows):
-        for action in row:
-            stage, kind, batch = action
+    seen: dict[Pass, Pass] = {}  # each piece of work, and the pass that does it
+    for rank, row in enumerate(order):
+        for one in row:
+            stage, kind, batch = one
             if stage >= stages or batch >= problem.microbatches:
                 raise ValueError(
-                    f"The order has {spell(action)}, but there are {stages} stages and "
+                    f"The order has {one}, but there are {stages} stages and "
                     f"{problem.microbatches} microbatches, counted from 0"
                 )
             if owners.setdefault(stage, rank) != rank:
                 raise ValueError(f"Stage {stage} is on rank {owners[stage]} and on rank {rank}")
-            for part in "IW" if kind == "B" else kind:
-                if (stage, part, batch) in seen:
-                    raise ValueError(f"{spell(action)} repeats work that the order already has")
-                seen.add((stage, part, batch))
+            for part in _HALVES if kind is Kind.WHOLE else (kind,):
+                if (work := Pass(stage, part, batch)) in seen:
+                    raise ValueError(_repeated(seen[work], one))
+                seen[work] = one
     if len(seen) < 3 * stages * problem.microbatches:
-        batches = range(problem.microbatches)
-        wanted = ((s, kind, batch) for s in range(stages) for batch in batches for kind in "FIW")
-        missing = next(action for action in wanted if action not in seen)
-        raise ValueError(f"The order lacks {spell(missing)}")
+        wanted = product(range(stages), range(problem.microbatches), (Kind.FORWARD, *_HALVES))
+        passes = (Pass(stage, kind, batch) for stage, batch, kind in wanted)
+        raise ValueError(f"The order lacks {next(one for one in passes if one not in seen)}")
     return tuple(owners[stage] for stage in range(stages))
+
+
+def _repeated(first: Pass, second: Pass) -> str:
+    text = f"{second} repeats work that the order already has"
+    if (first.kind, second.kind) == (Kind.WHOLE, Kind.WEIGHT):
+        text += (
+            f": {first} is the whole backward pass. If B means the input pass here, as in torch's "
+            f"older CSV files, write I for it: {first._replace(kind=Kind.INPUT)}."
+        )
+    return text

@@ -7,16 +7,22 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
-from stagegrad._plan.text import Amount, table
+from stagegrad._files import replacing
+from stagegrad._numbers import to_count
+from stagegrad._plan.text import Amount, as_time, table
 from stagegrad.schedules._cost import Cost
 from stagegrad.schedules._notation import find_owners, parse_cut, parse_order
-from stagegrad.schedules._problem import Problem, check_forwards, members
-from stagegrad.schedules._replay import Rows, Span, lower_bound, replay, spell
-from stagegrad.schedules._timeline import Panel, draw_timelines
+from stagegrad.schedules._pricing import Span, peak_memory, play
+from stagegrad.schedules._stages import Ticks, lower_bound, stage_sizes, stage_times
+from stagegrad.schedules.problem import MOST_RANKS, Problem, check_forwards, members
+from stagegrad.schedules.program import Compute, Kind, Order, Pass, Program, assemble
+from stagegrad.schedules.timeline import Panel, draw_timelines
 
-_FORMAT, _VERSION = "stagegrad schedule", 1
+_FORMAT, _VERSION = "stagegrad schedule", 2
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,8 +36,10 @@ class Schedule:
             microbatch 0, `3I0` its input pass, `3W0` its weight pass, and `3B0` both at once.
         microbatches: The number of microbatches.
         time: The step's time in seconds.
-        memory: Each rank's peak in bytes.
+        memory: Each rank's peak in bytes, with its messages.
         bound: A time that no order of these stages on these ranks can beat, in any memory.
+        problem: The costs and the links that it was planned for.
+        program: The instructions that run it, from which `time` and `memory` come.
     """
 
     stages: tuple[tuple[int, ...], ...]
@@ -41,28 +49,42 @@ class Schedule:
     time: float
     memory: tuple[int, ...]
     bound: float
+    problem: Problem = field(compare=False)
+    program: Program = field(compare=False)
     _spans: tuple[tuple[Span, ...], ...] = field(compare=False)  # aligned with the actions
-    _problem: Problem = field(compare=False)
 
     @property
     def bubble(self) -> float:
         """The share of the step for which the average rank is idle."""
         return math.fsum(map(self._idle, range(len(self.actions)))) / len(self.actions)
 
+    @property
+    def passes(self) -> Order:
+        """The actions, as records."""
+        return [
+            [Pass(s.stage, s.kind, s.microbatch) for s in row if isinstance(s, Compute)]
+            for row in self.program.instructions
+        ]
+
+    def panel(self) -> Panel:
+        """Return the timeline, for `draw_timelines`."""
+        return Panel(self._headline(), self.passes, self._spans)
+
     def write_csv(self, path: str | os.PathLike[str]) -> None:
         """Write the actions, a row for each rank, as torch's runtime and torchtitan load them."""
-        with open(path, "w", newline="") as file:
+        with replacing(path) as draft, draft.open("w", newline="") as file:
             csv.writer(file).writerows(self.actions)
 
     def draw(self, path: str | os.PathLike[str]) -> None:
         """Save the timeline as a picture, of the kind that the suffix names. Needs matplotlib."""
-        draw_timelines([self._panel()], path)
+        draw_timelines([self.panel()], path)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the cut, the order and the costs as JSON, for `Schedule.load`."""
-        saved = {"format": _FORMAT, "version": _VERSION, **dataclasses.asdict(self._problem)}
+        saved = {"format": _FORMAT, "version": _VERSION, **dataclasses.asdict(self.problem)}
         saved |= {"stages": self.stages, "actions": self.actions}
-        Path(path).write_text(json.dumps(saved) + "\n")
+        with replacing(path) as draft:
+            draft.write_text(json.dumps(saved) + "\n")
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Schedule":
@@ -76,9 +98,9 @@ class Schedule:
 
     def __str__(self) -> str:
         rows = [["rank", "stages", "layers", "split", "idle", "memory"]]
-        for rank, actions in enumerate(self.actions):
+        for rank, passes in enumerate(self.passes):
             own = [stage for stage, owner in enumerate(self.placement) if owner == rank]
-            split = sum("I" in action for action in actions)
+            split = sum(one.kind is Kind.INPUT for one in passes)
             rows.append(
                 [
                     str(rank),
@@ -97,9 +119,6 @@ class Schedule:
             f"{self.microbatches} microbatches, {as_time(self.time)}>"
         )
 
-    def _panel(self) -> Panel:
-        return Panel(self._headline(), self.actions, self._spans)
-
     def _headline(self) -> str:
         return (
             f"Simulated step: {as_time(self.time)} (bound {as_time(self.bound)}), "
@@ -111,41 +130,50 @@ class Schedule:
         return max(0.0, 1 - busy / self.time) if self.time else 0.0
 
 
-def schedule_of(problem: Problem, cut: Sequence[int], rows: Rows) -> Schedule:
-    """Check an order and replay it. `cut` is the number of layers in each stage."""
+def schedule_of(problem: Problem, cut: Sequence[int], order: Order) -> Schedule:
+    """Check an order, lower it and price it. `cut` is the number of layers in each stage."""
     check_forwards(len(cut), problem.microbatches)
-    owners = find_owners(problem, rows, len(cut))
-    stages = problem.stages(cut, owners)
-    played = replay(stages, owners, rows)
+    owners = find_owners(problem, order, len(cut))
+    draft = assemble(chain(*order), owners, problem.microbatches, is_draft=True)
+    # Ties decide where a receive goes, so they are broken in the search's own whole numbers.
+    turns = play(draft, stage_times(problem, cut, owners, Ticks(problem)), is_draft=True).turns
+    program = assemble(turns, owners, problem.microbatches)
+    times = stage_times(problem, cut, owners)
+    timing = play(program, times)
     return Schedule(
         members(cut),
         owners,
-        tuple(tuple(map(spell, row)) for row in rows),
+        tuple(tuple(map(str, row)) for row in order),
         problem.microbatches,
-        played.time,
-        played.memory,
+        timing.time,
+        peak_memory(program, stage_sizes(problem, cut, owners), owners),
         # The two are rounded differently, which shows where an order reaches the bound.
-        min(lower_bound(stages, owners, problem.microbatches), played.time),
-        played.spans,
+        min(lower_bound(times, owners, problem.microbatches), timing.time),
         problem,
+        program,
+        timing.spans,
     )
-
-
-def as_time(seconds: float) -> str:
-    """Write a time in milliseconds, with at least three digits."""
-    return f"{1e3 * seconds:,.1f} ms" if seconds >= 0.01 else f"{1e3 * seconds:.3g} ms"
 
 
 def _as_range(layers: Sequence[int]) -> str:
     return f"{layers[0]}-{layers[-1]}" if len(layers) > 1 else str(layers[0])
 
 
+def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 has one latency and one bandwidth for all hops."""
+    ranks = to_count(saved["ranks"], "ranks", MOST_RANKS)
+    hops = {name: [saved[name]] * ranks for name in ("latency", "bandwidth")}
+    return saved | hops | {"version": 2}
+
+
 def _restore(saved: object) -> Schedule:
     if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
         raise ValueError(f'its "format" is not "{_FORMAT}"')
+    if saved["version"] == 1:
+        saved = _from_version_1(saved)
     if saved["version"] != _VERSION:
         raise ValueError(
-            f"it has version {saved['version']!r}, and this stagegrad reads version {_VERSION}. "
+            f"it has version {saved['version']!r}, and this stagegrad reads 1 to {_VERSION}. "
             "Upgrade stagegrad, or fit the schedule again."
         )
     settings = {field.name: saved[field.name] for field in dataclasses.fields(Problem)}

@@ -3,11 +3,12 @@
 import numbers
 from collections.abc import Iterable, Sequence
 
-from stagegrad.schedules._cost import Cost, to_count
+from stagegrad._numbers import to_count
+from stagegrad.schedules._cost import Cost
 from stagegrad.schedules._named import find_named
 from stagegrad.schedules._notation import parse_cut, parse_order
-from stagegrad.schedules._problem import MOST_LAYERS, Problem, check_forwards, even_cut
 from stagegrad.schedules._schedule import Schedule, schedule_of
+from stagegrad.schedules.problem import MOST_LAYERS, Problem, check_forwards, even_cut
 
 
 def _even(layers: int, stages: object) -> tuple[int, ...]:
@@ -24,9 +25,9 @@ def simulate(
     order: str | type | Iterable[Iterable[object]],
     *,
     stages: int | Sequence[Sequence[int]] | None = None,
-    latency: float = 0.0,
+    latency: float | Sequence[float] = 0.0,
     overhead: float = 0.0,
-    bandwidth: float | None = None,
+    bandwidth: float | Sequence[float | None] | None = None,
     parameter_copies: float = 0.0,
 ) -> Schedule:
     """Work out the time and the memory of a given cut and order.

@@ -8,18 +8,17 @@ ends, and every rank posts its sends and its receives in the order of the passes
 The earliest message that is outstanding then has both of its ends posted, and nothing deadlocks.
 
 A receive is posted ahead of the pass during which the plan has it sent. Any later, gloo would not
-begin the transfer in time; any earlier, the buffer would take memory for nothing.
+begin the transfer in time; any earlier, the buffer would take memory for nothing. On an accelerator
+a receive spins until its message comes, so there it is put off until the order demands it.
 """
 
 import enum
-import heapq
 from collections import deque
-from collections.abc import Iterator
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from stagegrad.schedules._notation import parse_order
-from stagegrad.schedules._replay import Action
-from stagegrad.schedules._schedule import Schedule
+if TYPE_CHECKING:
+    from stagegrad.schedules._schedule import Schedule
 
 # Only waiting shows that a send is over. A rank waits for one when it has posted this many more.
 SENDS_KEPT = 2
@@ -32,6 +31,20 @@ class Kind(enum.Enum):
     INPUT = "I"
     WEIGHT = "W"
     WHOLE = "B"  # the input pass and the weight pass at once
+
+
+class Pass(NamedTuple):
+    """One stage's work on one microbatch. It prints in torch's notation."""
+
+    stage: int
+    kind: Kind
+    microbatch: int
+
+    def __str__(self) -> str:
+        return f"{self.stage}{self.kind.value}{self.microbatch}"
+
+
+Order: TypeAlias = Sequence[Sequence[Pass]]  # by rank
 
 
 class Value(NamedTuple):
@@ -96,17 +109,49 @@ class Program(NamedTuple):
     has_backward: bool
 
 
-def lower(schedule: Schedule, *, has_backward: bool = True) -> Program:
-    """Add the transfers, the frees and the reductions to a schedule's passes."""
-    owners = schedule.placement
-    rows: list[list[Instruction]] = [[] for _ in schedule.actions]
+def lower(
+    schedule: "Schedule", *, has_backward: bool = True, late_receives: bool = False
+) -> Program:
+    """Return a schedule's passes with their transfers, frees and reductions.
+
+    With `late_receives`, each receive is posted as late as the one order of messages allows.
+    That takes no more memory, but a transfer may then start later than planned.
+    """
+    program = schedule.program
+    if not has_backward:
+        rows = program.instructions
+        computes = [step for row in rows for step in row if isinstance(step, Compute)]
+        forwards = [
+            Pass(step.stage, step.kind, step.microbatch)
+            for step in sorted(computes, key=lambda step: step.turn)
+            if step.kind is Kind.FORWARD
+        ]
+        program = assemble(forwards, schedule.placement, program.microbatches, has_backward=False)
+    if late_receives:
+        rows = tuple(tuple(_with_late_receives(row)) for row in program.instructions)
+        program = program._replace(instructions=rows)
+    return program
+
+
+def assemble(
+    passes: Iterable[Pass],
+    owners: Sequence[int],
+    microbatches: int,
+    *,
+    has_backward: bool = True,
+    is_draft: bool = False,
+) -> Program:
+    """Return the program of all ranks' passes, which are given in the order of their ends.
+
+    A draft serves to find that order. It needs only each rank's own passes in turn, and has each
+    receive just before its use, so it can be priced but not run.
+    """
+    rows: list[list[Instruction]] = [[] for _ in set(owners)]
     leaving: list[deque[Value]] = [deque() for _ in rows]
-    passes_left = [schedule.microbatches] * len(owners)
-    for turn, (stage, letter, microbatch) in enumerate(_by_planned_end(schedule)):
-        kind, rank = Kind(letter), owners[stage]
-        if kind is not Kind.FORWARD and not has_backward:
-            continue
-        row, is_backward = rows[rank], kind is not Kind.FORWARD
+    passes_left = [microbatches] * len(owners)
+    for turn, (stage, kind, microbatch) in enumerate(passes):
+        rank, is_backward = owners[stage], kind is not Kind.FORWARD
+        row = rows[rank]
         source, target = (stage + 1, stage - 1) if is_backward else (stage - 1, stage + 1)
         reads, writes = (
             Value(min(stage, other), microbatch, is_backward)
@@ -114,60 +159,39 @@ def lower(schedule: Schedule, *, has_backward: bool = True) -> Program:
             else None
             for other in (source, target)
         )
+        # This follows the receives since the last pass, so a slow send holds up none of them.
+        if len(leaving[rank]) > SENDS_KEPT:
+            row += Wait(oldest := leaving[rank].popleft()), Free(oldest)
         if reads and owners[source] != rank:
+            if is_draft:
+                row.append(Receive(reads, owners[source]))
             row.append(Wait(reads))
         row.append(Compute(kind, stage, microbatch, reads, writes, turn))
         if reads:
             row.append(Free(reads))
         if writes and owners[target] != rank:
             row.append(Send(writes, owners[target]))
-            rows[owners[target]].append(Receive(writes, rank))
             leaving[rank].append(writes)
-            if len(leaving[rank]) > SENDS_KEPT:
-                row += Wait(oldest := leaving[rank].popleft()), Free(oldest)
+            if not is_draft:
+                rows[owners[target]].append(Receive(writes, rank))
         if kind in (Kind.WEIGHT, Kind.WHOLE) or not has_backward:
             passes_left[stage] -= 1
             if not passes_left[stage]:
                 row.append(Reduce(stage))
     for row, values in zip(rows, leaving, strict=True):
         row += (instruction for value in values for instruction in (Wait(value), Free(value)))
-    return Program(tuple(map(tuple, rows)), schedule.microbatches, has_backward)
+    return Program(tuple(map(tuple, rows)), microbatches, has_backward)
 
 
-def _as_input(action: Action) -> Action:
-    stage, kind, microbatch = action
-    return stage, "I" if kind == "B" else kind, microbatch
-
-
-def _fed_by(action: Action, stages: int) -> Action | None:
-    """Return the pass of another stage that takes this one's result."""
-    stage, kind, microbatch = _as_input(action)
-    neighbour = stage + 1 if kind == "F" else stage - 1
-    return (neighbour, kind, microbatch) if kind != "W" and 0 <= neighbour < stages else None
-
-
-def _by_planned_end(schedule: Schedule) -> Iterator[Action]:
-    """Yield every pass after the one that feeds it, which sorting would not for passes of 0 s."""
-    rows, count = parse_order(schedule.actions, len(schedule.actions)), len(schedule.stages)
-    unfed = {fed for row in rows for action in row if (fed := _fed_by(action, count))}
-    ready: list[tuple[float, int, int]] = []
-    blocked: dict[Action, tuple[float, int, int]] = {}
-
-    def offer(rank: int, position: int) -> None:
-        if position < len(rows[rank]):
-            entry = schedule._spans[rank][position][1], rank, position
-            if (wanted := _as_input(rows[rank][position])) in unfed:
-                blocked[wanted] = entry
-            else:
-                heapq.heappush(ready, entry)
-
-    for rank in range(len(rows)):
-        offer(rank, 0)
-    while ready:
-        _, rank, position = heapq.heappop(ready)
-        yield rows[rank][position]
-        if fed := _fed_by(rows[rank][position], count):
-            unfed.remove(fed)
-            if fed in blocked:
-                heapq.heappush(ready, blocked.pop(fed))
-        offer(rank, position + 1)
+def _with_late_receives(row: Iterable[Instruction]) -> Iterator[Instruction]:
+    """Put off each receive until its own wait, or the wait or the send of a later message."""
+    put_off: dict[Value, Receive] = {}
+    for step in row:
+        if isinstance(step, Receive):
+            put_off[step.value] = step
+            continue
+        while put_off and (
+            isinstance(step, Send) or (isinstance(step, Wait) and step.value in put_off)
+        ):
+            yield put_off.pop(next(iter(put_off)))
+        yield step

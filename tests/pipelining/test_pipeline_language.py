@@ -64,7 +64,7 @@ VARIANTS = {
 @on_ranks(2)
 def test_measured_and_fitted(variant):
     twins = train(VARIANTS[variant](), microbatches=2)
-    costs = twins.pipeline.schedule._problem.layers
+    costs = twins.pipeline.schedule.problem.layers
     assert costs[2] == costs[3]
     train(VARIANTS[variant](), schedule=one_layer_each(LAYERS, 2))
 

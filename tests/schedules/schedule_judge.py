@@ -1,6 +1,7 @@
 """A simulator and an exact solver that share no code with the planner, and random problems."""
 
 import itertools
+import math
 import random
 import re
 
@@ -19,54 +20,128 @@ def total(layers, stage, field):
     return sum(getattr(layers[index], field) for index in stage)
 
 
+def peak_inside(own, kind, given):
+    """Return the most that a stage's layers hold during a pass, by walking through them."""
+    held = [layer.held_after_forward for layer in own]
+    held[0] += given * (held[0] < own[0].sent)
+    peaks = []
+    for index in reversed(range(len(own))):
+        left = own[index].held_after_input if kind == "I" else 0
+        held[index] = max(held[index], left)
+        peaks.append(sum(held) + own[index].transient)
+        held[index] = left
+    return max(peaks)
+
+
 def replay(layers, schedule, latency=0.0, overhead=0.0, bandwidth=None, parameter_copies=0):
-    """Return the step's time, as the longest path of a graph, and each rank's peak memory."""
+    """Return the step's time, as the longest path of a graph, and each rank's peak memory.
+
+    The peaks are those of passes in `schedule.program`'s turns, which decide when a buffer is made.
+    """
     stages, rows = schedule.stages, parsed(schedule.actions)
     assert list(itertools.chain(*stages)) == list(range(len(layers))) and all(stages)
     owner = {stage: rank for rank, row in enumerate(rows) for stage, _, _ in row}
-    node_of, took, peaks, graph = {}, {}, [], nx.DiGraph()
-    for rank, row in enumerate(rows):
-        holding, peak = {}, 0
-        for node in row:
-            stage, kind, batch = node
-            assert owner[stage] == rank
-            for part in kind.replace("B", "IW"):
-                assert node_of.setdefault((stage, part, batch), node) is node
-            f, i, w, after_f, after_i = (
-                total(layers, stages[stage], field) for field in Cost.__match_args__
-            )
-            if stage == 0:
-                i, w, after_i = 0, i + w, after_f
-            elif owner[stage - 1] != rank:
-                after_f += layers[stages[stage][0] - 1].sent
-            took[node] = overhead + {"F": f, "I": i, "W": w, "B": i + w}[kind]
-            holding[stage, batch] = {"F": after_f, "I": after_i}.get(kind, 0)
-            peak = max(peak, sum(holding.values()))
-        graph.add_edges_from(itertools.pairwise(row), wait=0)
-        own = [layers[index] for stage in owner if owner[stage] == rank for index in stages[stage]]
-        peak += max(layer.transient for layer in own)
-        peaks.append(peak + parameter_copies * sum(layer.parameters for layer in own))
+    assert all(owner[stage] == rank for rank, row in enumerate(rows) for stage, _, _ in row)
+    node_of, took, graph = {}, {}, nx.DiGraph()
+    for node in itertools.chain(*rows):
+        stage, kind, batch = node
+        for part in kind.replace("B", "IW"):
+            assert node_of.setdefault((stage, part, batch), node) is node
+        f, i, w = (total(layers, stages[stage], field) for field in Cost.__match_args__[:3])
+        i, w = (i, w) if stage else (0, i + w)
+        took[node] = overhead + {"F": f, "I": i, "W": w, "B": i + w}[kind]
     assert len(node_of) == 3 * len(stages) * schedule.microbatches
 
-    def depends(later, earlier):
-        wait = 0
-        if owner[later[0]] != owner[earlier[0]]:
-            sent = layers[stages[min(later[0], earlier[0])][-1]].sent
-            wait = latency + (sent / bandwidth if bandwidth else 0)
-        if node_of[earlier] != node_of[later]:
-            graph.add_edge(node_of[earlier], node_of[later], wait=wait)
+    def hop(setting, one, other, worst):
+        setting = setting if isinstance(setting, list) else [setting] * len(rows)
+        low, high = sorted((one, other))
+        if high - low == 1:
+            return setting[low]
+        return setting[-1] if high - low == len(rows) - 1 else worst(setting)
 
-    for stage, batch in itertools.product(range(len(stages)), range(schedule.microbatches)):
-        depends((stage, "I", batch), (stage, "F", batch))
-        depends((stage, "W", batch), (stage, "I", batch))
-        if stage:
-            depends((stage, "F", batch), (stage - 1, "F", batch))
-            depends((stage - 1, "I", batch), (stage, "I", batch))
+    def depends(later, earlier, wait=0):
+        if later != earlier:
+            graph.add_edge(earlier, later, wait=wait)
+
+    for rank, row in enumerate(rows):
+        sends, on_link = [], {}
+        for position, node in enumerate(row):
+            stage, kind, batch = node
+            if position:
+                depends(node, row[position - 1])
+            if len(sends) > 2:
+                depends(node, sends[-3])
+            if kind != "F":
+                depends(node, node_of[stage, "I" if kind == "W" else "F", batch])
+            target = stage + 1 if kind == "F" else stage - 1
+            if kind == "W" or target not in owner:
+                continue
+            fed = node_of[target, "F" if kind == "F" else "I", batch]
+            if owner[target] == rank:
+                depends(fed, node)
+                continue
+            transfer, sent = ("send", node), layers[stages[min(stage, target)][-1]].sent
+            took[transfer] = sent / hop(bandwidth or math.inf, rank, owner[target], min)
+            depends(transfer, node)
+            depends(transfer, on_link.get(owner[target], node))
+            depends(fed, transfer, hop(latency, rank, owner[target], max))
+            sends.append(transfer)
+            on_link[owner[target]] = transfer
     end = {}
     for node in nx.topological_sort(graph):  # raises on a deadlock
         starts = (end[earlier] + wait for earlier, _, wait in graph.in_edges(node, "wait"))
         end[node] = max(starts, default=0) + took[node]
+
+    computes = [s for row in schedule.program.instructions for s in row if hasattr(s, "turn")]
+    turns = [(s.stage, s.kind.value, s.microbatch) for s in sorted(computes, key=lambda s: s.turn)]
+    assert all(end[a] <= end[b] + 1e-9 * max(end.values()) for a, b in itertools.pairwise(turns))
+    peaks = _peaks(layers, stages, owner, turns)
+    for stage, rank in owner.items():
+        peaks[rank] += parameter_copies * total(layers, stages[stage], "parameters")
     return max(end.values()), tuple(peaks)
+
+
+def _peaks(layers, stages, owner, turns):
+    """Keep a table of what is alive on each rank."""
+    ranks = range(max(owner.values()) + 1)
+    alive, sends, peaks = [{} for _ in ranks], [[] for _ in ranks], [0 for _ in ranks]
+    has_working_memory = any(layer.sent or layer.transient for layer in layers)
+
+    def note(rank, more=0):
+        peaks[rank] = max(peaks[rank], sum(alive[rank].values()) + more)
+
+    for stage, kind, batch in turns:
+        rank, own = owner[stage], [layers[index] for index in stages[stage]]
+        here, given = alive[rank], layers[stages[stage][0] - 1].sent if stage else 0
+        if len(sends[rank]) > 2:
+            del here[sends[rank].pop(0)]
+        before = here.pop(("graph", stage, batch), 0)
+        if stage == 0 and kind == "I":
+            note(rank, after := before)
+        elif stage and kind == "W":
+            note(rank, before + max(layer.transient for layer in own))
+        else:
+            after = total(layers, stages[stage], "held_after_input")
+            inside = peak_inside(own, kind, given)
+            note(rank, inside if has_working_memory or kind != "I" else max(before, after))
+        if kind == "F":
+            copied = given * (own[0].held_after_forward < own[0].sent)
+            here["graph", stage, batch] = copied + sum(one.held_after_forward for one in own)
+        elif stage or kind != "I":
+            here.pop(("F", stage, batch), None)
+            here.pop(("I", stage, batch), None)
+        if kind == "I":
+            here["graph", stage, batch] = after
+        target, size = (stage + 1, own[-1].sent) if kind == "F" else (stage - 1, given)
+        if kind == "W" or target not in owner or (kind == "F" and owner[target] == rank):
+            continue
+        alive[owner[target]]["F" if kind == "F" else "I", target, batch] = size
+        if owner[target] != rank:
+            note(owner[target])
+            here["send", stage, kind, batch] = size
+            sends[rank].append(("send", stage, kind, batch))
+            note(rank, size * (kind != "F"))  # a gradient, while it is copied
+    return peaks
 
 
 def random_problem(seed):
@@ -87,6 +162,9 @@ def random_problem(seed):
     settings = {"latency": some(10) / 20, "overhead": some(10) / 100}
     if seed % 2:
         settings |= {"bandwidth": draw.choice([None, 7]), "parameter_copies": draw.randint(0, 2)}
+    if seed % 6 == 5:
+        settings["latency"] = [some(10) / 20 for _ in range(ranks)]
+        settings["bandwidth"] = [draw.choice([1, 7, 50]) for _ in range(ranks)]
     return layers, ranks, microbatches, settings
 
 

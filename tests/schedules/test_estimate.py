@@ -107,6 +107,16 @@ def test_report_and_files(run, config, tmp_path):
     assert (tmp_path / "plan.png").stat().st_size > 1000
 
 
+def test_json_has_the_figures_of_the_table(run, config):
+    status, out, _ = run(config, *JOB, "--json")
+    report, text = json.loads(out), run(config, *JOB)[1]
+    times = {name: figures["time"] for name, figures in report["schedules"].items()}
+    assert status == 0 and report["ideal"] <= times["fitted"] == min(times.values())
+    for name, seconds in (times | {"ideal": report["ideal"]}).items():
+        shown = re.search(rf"^{name} +([\d.]+) ms", text, re.MULTILINE)[1]
+        assert float(shown) == pytest.approx(1e3 * seconds, rel=0.01)
+
+
 def test_too_little_memory_names_an_amount_that_does(run, config):
     status, _, err = run(config, *JOB, "--memory", "1MB")
     assert status == 1

@@ -14,6 +14,8 @@ from schedule_judge import cuts, optimum, parsed, placements, random_problem, re
 from support import each
 
 from stagegrad.schedules import Cost, fit, simulate
+from stagegrad.schedules.planner import Budget, Layout, shortfall
+from stagegrad.schedules.problem import Problem
 
 NAMES = [
     "GPipe",
@@ -97,6 +99,25 @@ def test_least_memory_is_the_least_of_any_cut(seed):
         for stages in cuts(len(layers), len(owners))
     )
     assert least_memory(layers, ranks, 2) == least
+
+
+@each("seed", range(1, 60, 2))
+def test_least_memory_of_a_line_is_the_least_of_any_cut(seed):
+    layers, ranks, _, _ = random_problem(seed)
+    problem = Problem.parse(layers[:8], ranks, 2, 0, 0, None, 1)
+    budget, line = Budget([0] * ranks), tuple(range(ranks))
+    given = [Layout(line, tuple(map(len, cut))) for cut in cuts(len(problem.layers), ranks)]
+    assert shortfall(problem, budget, [Layout(line)]) == shortfall(problem, budget, given)
+
+
+def test_memory_takes_a_size_with_a_unit():
+    layers = [Cost(1, 1, 1, 512, 0)] * 4
+    assert fit(layers, 2, 3, memory=["2KiB", "1.5 kB"]) == fit(layers, 2, 3, memory=[2048, 1500])
+
+
+def test_a_slow_closing_hop_rules_the_loop_out():
+    schedule = fit([LAYER] * 12, 3, 6, latency=[0, 0, 50])
+    assert all(abs(a - b) <= 1 for a, b in itertools.pairwise(schedule.placement))
 
 
 def test_limits_for_each_rank_report_what_would_do():
@@ -190,7 +211,8 @@ def test_numpy_numbers_and_generators_are_taken():
         ({"overhead": math.nan}, ValueError, "overhead .* not nan"),
         ({"bandwidth": 0}, ValueError, "bandwidth must be at least 1"),
         ({"memory": -1}, ValueError, "memory must be a number from 0"),
-        ({"memory": "80GiB"}, TypeError, "memory must be a number, not str"),
+        ({"memory": "80"}, ValueError, "memory must have a unit, as in 80GiB"),
+        ({"latency": [1, 2, 3]}, ValueError, "latency has 3 entries"),
         ({"memory": [1, math.nan]}, ValueError, r"memory\[1\] .* not nan"),
         ({"memory": [100] * 3}, ValueError, "memory has 3 entries"),
         ({"memory": 19.9}, ValueError, "least that would do is memory=20 "),

@@ -5,6 +5,7 @@ import csv
 import json
 import pickle
 import re
+import resource
 import sys
 
 import pytest
@@ -70,7 +71,7 @@ def test_a_given_cut_and_order():
         ([["0F0", "0B0"]], {}, "actions for 1 ranks"),
         ([["0F0;0B0"], ["1F0"]], {}, r"order\[0\]\[0\] is '0F0;0B0'"),
         ([["0F0", "0B0"], ["1F0", "1I0"]], {}, "lacks 1W0"),
-        ([["0F0", "0B0"], ["1F0", "1B0", "1W0"]], {}, "1W0 repeats"),
+        ([["0F0", "0B0"], ["1F0", "1B0", "1W0"]], {}, "1W0 repeats.*write I for it: 1I0"),
         ([["0F0", "0B1"], ["1F0", "1B0"]], {}, "has 0B1"),
         ([["0F0", "1F0"], ["1B0", "0B0"]], {}, "Stage 1 is on rank 0 and on rank 1"),
         ([["0B0", "0F0"], ["1F0", "1B0"]], {}, "deadlocks: rank 0 waits at 0B0"),
@@ -112,10 +113,42 @@ def test_saving_and_loading(tmp_path, encoding):
     assert Schedule.load(path) == schedule == pickle.loads(pickle.dumps(schedule))
 
 
+def test_a_file_of_version_1_loads(tmp_path):
+    (path := tmp_path / "plan.json").write_text(
+        """{"format": "stagegrad schedule", "version": 1, "layers": [
+        {"forward": 1.0, "input_pass": 0.0, "weight_pass": 2.0, "held_after_forward": 8,
+         "held_after_input": 8, "sent": 4, "transient": 3, "parameters": 5},
+        {"forward": 1.0, "input_pass": 1.0, "weight_pass": 1.0, "held_after_forward": 8,
+         "held_after_input": 6, "sent": 0, "transient": 3, "parameters": 5}],
+        "ranks": 2, "microbatches": 1, "latency": 0.5, "overhead": 0.0, "bandwidth": 2.0,
+        "parameter_copies": 0.0, "stages": [[0], [1]],
+        "actions": [["0F0", "0B0"], ["1F0", "1I0", "1W0"]]}"""
+    )
+    schedule = Schedule.load(path)
+    assert schedule.time == 1 + 2.5 + 1 + 1 + 2.5 + 2
+    schedule.save(path)
+    saved = json.loads(path.read_text())
+    assert (saved["version"], saved["latency"], saved["bandwidth"]) == (2, [0.5, 0.5], [2, 2])
+
+
+@each("method,name", [("save", "plan.json"), ("write_csv", "plan.csv"), ("draw", "plan.svg")])
+def test_a_write_that_runs_out_of_room_leaves_the_old_file(tmp_path, method, name):
+    write = getattr(simulate(LAYERS, 2, 4, "1F1B"), method)
+    write(path := tmp_path / name)
+    old, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            write(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (path.read_bytes(), list(tmp_path.iterdir())) == (old, [path])
+
+
 @each(
     "changes,message",
     [
-        ({"version": 2}, "version 2, and this stagegrad reads version 1"),
+        ({"version": 3}, "version 3, and this stagegrad reads 1 to 2"),
         ({"format": "other"}, '"format" is not'),
         ({"microbatches": 5}, "lacks 0F4"),
         ({"layers": [{}]}, "forward"),

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import schedules as _schedules
 
 from stagegrad._engine.arguments import to_flag
+from stagegrad._plan.text import as_time
 from stagegrad._torch import fsdp, sharded_state
 from stagegrad._torch.releases import since
 from stagegrad.pipelining._adapters.stage import _Stage
@@ -19,8 +20,8 @@ from stagegrad.pipelining._runtime.peers import Peers
 from stagegrad.pipelining._runtime.timeline import KINDS, Recording
 from stagegrad.pipelining._stage.timing import TimedPass
 from stagegrad.schedules import Schedule
-from stagegrad.schedules._schedule import as_time
-from stagegrad.schedules._timeline import Panel, draw_timelines
+from stagegrad.schedules.program import Kind, Pass
+from stagegrad.schedules.timeline import Panel, draw_timelines
 
 _SKIPS = "A stage sends past the next stage. Pass that tensor on through the stages between."
 
@@ -88,7 +89,7 @@ class FittedSchedule(_schedules.PipelineScheduleMulti):
             if self.rank == 0:
                 took = max(row[-1].end for row in rows)
                 measured = _panel_of(rows, f"Measured step: {as_time(took)}")
-                draw_timelines([measured, self.schedule._panel()], path)
+                draw_timelines([measured, self.schedule.panel()], path)
 
     def _run(
         self, args: list[Any], kwargs: list[Any], targets: list[Any], trains: bool
@@ -197,7 +198,7 @@ def _skips(stage: _Stage) -> bool:
 def _panel_of(rows: list[list[TimedPass]], title: str) -> Panel:
     """Return what draws each rank's timed passes."""
     letters = {kind: letter for letter, kind in KINDS.items()}
-    actions = [[f"{p.stage}{letters[p.kind]}{p.microbatch}" for p in row] for row in rows]
+    actions = [[Pass(p.stage, Kind(letters[p.kind]), p.microbatch) for p in row] for row in rows]
     return Panel(title, actions, [[(p.start, p.end) for p in row] for row in rows])
 
 

@@ -1,9 +1,8 @@
 """The arguments of a `Pipeline`: checked, compared between the ranks, and turned into a plan."""
 
 import dataclasses
-import math
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,17 +10,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from stagegrad._engine.arguments import to_flag
+from stagegrad._numbers import to_count, to_limits
 from stagegrad._partition.language import LanguageLayers, is_language_model
 from stagegrad._partition.layers import Layers
 from stagegrad._partition.sequential import SequentialLayers
 from stagegrad._partition.trees import size_of, tensors_in
-from stagegrad.pipelining._planning.fitting import Room, fit_within, measure_everywhere
+from stagegrad.pipelining._planning.fitting import Limits, checked, fit_within, measure_everywhere
 from stagegrad.pipelining._runtime.peers import Peers
 from stagegrad.pipelining._training.batches import Batch
 from stagegrad.pipelining._training.local import weights_by_name
 from stagegrad.schedules import Schedule
-from stagegrad.schedules._cost import MOST_BYTES, to_amount, to_count
-from stagegrad.schedules._problem import MOST_FORWARDS, check_size
+from stagegrad.schedules.problem import MOST_FORWARDS, check_size
 
 
 def scalar_loss(loss_fn: Callable[[Any, Any], Any], output: Any, target: Any) -> Tensor:
@@ -61,14 +60,14 @@ class Request:
             layers = self._layers(x, kwargs, peers.device)
             check_size(layers.count, peers.size, count)
         brought = [t for t in tensors_in(tuple(self.example)) if t.device != peers.device]
-        room = Room(memory, max(everyone.gather(size_of(brought))))
+        room = Limits(memory, None, max(everyone.gather(size_of(brought))))
         if self.schedule is not None:
             if (planned := self.schedule.stages[-1][-1] + 1) != layers.count:
                 raise ValueError(
                     f"The schedule is for {planned} layers, and the model has {layers.count}. A "
                     "language model has two more than its blocks."
                 )
-            return layers, room.checked(self.schedule)
+            return layers, checked(self.schedule, self.schedule.problem.layers, room)
         loss_fn = _MeasuredLoss(self.loss_fn, layers.output_of)
         costs, link = measure_everywhere(layers, target, loss_fn, self.fuse, peers, everyone)
         return layers, fit_within(costs, peers.size, count, link, room, self._tied_bytes(layers))
@@ -95,7 +94,8 @@ class Request:
                     f"{schedule.microbatches} microbatches, and there are {peers.size} and "
                     f"{count}. Leave it out, to have a new one fitted."
                 )
-        return to_count(count, "microbatches", MOST_FORWARDS), _limits(self.memory, peers.size)
+        memory = to_limits(self.memory, "memory", peers.size)
+        return to_count(count, "microbatches", MOST_FORWARDS), memory
 
     def _summary(self, count: int, memory: list[int] | None, peers: Peers) -> dict[str, object]:
         weights = self.model.named_parameters(remove_duplicate=False)
@@ -140,16 +140,6 @@ class _MeasuredLoss(nn.Module):
 
     def forward(self, measured: Any, target: Any) -> Tensor:
         return scalar_loss(self.loss_fn, self._output_of(measured), target)
-
-
-def _limits(memory: Any, ranks: int) -> list[int] | None:
-    if memory is None:
-        return None
-    is_list = isinstance(memory, Iterable) and not isinstance(memory, str | bytes)
-    given = list(memory) if is_list else [memory] * ranks
-    if len(given) != ranks:
-        raise ValueError(f"memory has {len(given)} entries, but there are {ranks} ranks")
-    return [int(min(to_amount(limit, "memory", math.inf), MOST_BYTES)) for limit in given]
 
 
 def _refuse_differences(summaries: list[dict[str, object]]) -> None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import operator
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,13 +10,12 @@ import torch
 
 from stagegrad._partition.layers import Layers
 from stagegrad._plan.text import Amount
-from stagegrad.pipelining._planning.footprint import footprints
 from stagegrad.pipelining._planning.link import Link, measure_link
 from stagegrad.pipelining._runtime.peers import Peers
-from stagegrad.schedules import Cost, Schedule, fit, measure, simulate
-from stagegrad.schedules._fit import NoRoomError
+from stagegrad.schedules import Cost, Schedule, measure, planner
+from stagegrad.schedules.planner import Budget, Layout
+from stagegrad.schedules.problem import Problem
 
-_MOST_TRIES = 6
 _AS_FAST = 1.02  # less than what measuring can tell apart
 
 
@@ -56,91 +54,125 @@ def _merged(costs: Sequence[Cost]) -> Cost:
     return Cost(**merged)
 
 
-class Room(NamedTuple):
-    """Each rank's limit, and the bytes of it that a step's copy of the batch takes."""
+class Limits(NamedTuple):
+    """Each rank's limits in bytes. None is no limit."""
 
-    limits: list[int] | None
-    reserved: int = 0
+    memory: list[int] | None = None  # on what a step allocates
+    device_memory: list[int] | None = None  # on that and the `resident` of the rank's layers
+    reserved: int = 0  # for a step's copy of the batch, which counts against both
+    resident: Sequence[int] = ()  # by layer: weights, gradients and the optimizer's state
 
-    def shortfalls(self, schedule: Schedule) -> list[int]:
-        """Return by how much each rank is over its limit, or under it."""
-        pairs = zip(footprints(schedule), self.limits, strict=True) if self.limits else ()
-        return [need + self.reserved - most for need, most in pairs]
-
-    def holds(self, schedule: Schedule) -> bool:
-        """Whether a step keeps to the limits."""
-        return all(over <= 0 for over in self.shortfalls(schedule))
-
-    def checked(self, schedule: Schedule) -> Schedule:
-        """Return a schedule that fits, and refuse any other."""
-        if self.holds(schedule):
-            return schedule
-        needed = max(footprints(schedule)) + self.reserved
-        raise ValueError(
-            f"A step does not fit in the memory. Give it memory={needed} "
-            f"({Amount(needed).as_bytes()}), or use more microbatches, checkpoints or more ranks."
+    def budget(self) -> Budget:
+        """Return what is left for a schedule."""
+        memory, device_memory = (
+            limits and [limit - self.reserved for limit in limits]
+            for limits in (self.memory, self.device_memory)
         )
+        return Budget(memory, device_memory, self.resident if device_memory else ())
 
 
 def fit_within(
-    costs: list[Cost], ranks: int, microbatches: int, link: Link, room: Room, tied: int
+    costs: Sequence[Cost], ranks: int, microbatches: int, link: Link, limits: Limits, tied: int
 ) -> Schedule:
-    """Return the fastest schedule whose footprint fits.
+    """Return the fastest schedule that keeps to the limits, or raise.
 
     `tied` is the bytes that the first layer and the last share. Unless those two are on one rank,
     their gradient crosses the link twice in each step.
     """
-
-    def cost(schedule: Schedule) -> float:
-        is_apart = schedule.placement[0] != schedule.placement[-1]
-        return schedule.time + 2 * is_apart * (tied / link.bandwidth if link.bandwidth else 0.0)
-
-    search = functools.partial(fit, costs, ranks, microbatches, **link._asdict())
-    within = functools.partial(_tightened, room=room) if room.limits else _unhoarded
-    found = [within(search)]
-    if cost(found[0]) > found[0].time and len(costs) >= 2 * ranks:
-        found.append(within(functools.partial(search, placement="v", stages_per_rank=2)))
-    if fitting := list(filter(room.holds, found)):
-        return min(fitting, key=cost)
-    # Without the times, which are noisy, so that the memory that an error names will do.
-    sizes = [dataclasses.replace(one, forward=1, input_pass=1, weight_pass=1) for one in costs]
-    lean = _nearest(functools.partial(fit, sizes, ranks, microbatches), [0] * ranks)
-    cut = {"stages": lean.stages, **link._asdict()}
-    return room.checked(simulate(costs, ranks, microbatches, lean.actions, **cut))
+    problem = Problem.parse(costs, ranks, microbatches, **link._asdict())
+    return _fit(problem, limits, planner.choose_layouts(problem), tied)
 
 
-def _unhoarded(search: Callable[..., Schedule]) -> Schedule:
-    """Without a limit a plan may hold every microbatch. Take a leaner one if it is as fast."""
-    fastest = search()
-    costs = fastest._problem.layers
-    # About twice what 1F1B holds, which is enough to fill the bubble on a fast link.
-    ample = sum(2 * max(c.held_after_forward, c.held_after_input) + c.sent for c in costs)
-    ample += max(cost.transient for cost in costs)
-    if max(fastest.memory) <= ample:
-        return fastest
-    lean = _nearest(search, [ample] * len(fastest.memory))
-    return lean if lean.time <= _AS_FAST * fastest.time else fastest
+def refit(schedule: Schedule, costs: Sequence[Cost], link: Link, limits: Limits) -> Schedule:
+    """Return a schedule of the same cut and placement for other costs, or raise.
+
+    It has the same order too, if that keeps to the limits.
+    """
+    problem = Problem.parse(costs, len(schedule.actions), schedule.microbatches, **link._asdict())
+    same = planner.repriced(schedule, problem)
+    if limits.budget().allows(same.memory, same.stages, same.placement):
+        return same
+    return _fit(problem, limits, [planner.layout_of(schedule)], tied=0)
 
 
-def _tightened(search: Callable[..., Schedule], room: Room) -> Schedule:
-    """Lower the plan's limits until there is room for the messages too, or they go no lower."""
-    limits = room.limits or []
-    for attempt in range(_MOST_TRIES):
-        schedule = _nearest(search, limits)
-        if room.holds(schedule) or any(map(operator.gt, schedule.memory, limits)):
-            break
-        # Another order has other margins, so each try leaves more to spare.
-        limits = [
-            max(0, min(limit, planned - over - max(0, over) * attempt))
-            for limit, planned, over in zip(
-                limits, schedule.memory, room.shortfalls(schedule), strict=True
-            )
-        ]
+def checked(schedule: Schedule, costs: Sequence[Cost], limits: Limits) -> Schedule:
+    """Return a schedule if it keeps to the limits as it is, on layers of these costs, or raise."""
+    problem = dataclasses.replace(schedule.problem, layers=tuple(costs), parameter_copies=0.0)
+    budget, peaks = limits.budget(), planner.memory_with(schedule, problem)
+    weights = budget.weights_by_rank(schedule.stages, schedule.placement)
+    totals = [peak + own for peak, own in zip(peaks, weights, strict=True)]
+    needed = {
+        name: max(needs)
+        for name, needs in (("memory", peaks), ("device_memory", totals))
+        if not _only(budget, name).allows(peaks, schedule.stages, schedule.placement)
+    }
+    if needed:
+        raise _does_not_fit("The given schedule", needed, limits, "leave the schedule out")
     return schedule
 
 
-def _nearest(search: Callable[..., Schedule], limits: Sequence[int]) -> Schedule:
-    try:
-        return search(memory=limits)
-    except NoRoomError as error:
-        return search(memory=error.needed)
+def _fit(problem: Problem, limits: Limits, layouts: Sequence[Layout], tied: int) -> Schedule:
+    cost = functools.partial(_with_ties, tied=tied)
+    # The search knows nothing of ties, so layouts with both ends on one rank get a second one.
+    joined = [layout for layout in layouts if layout.owners[0] == layout.owners[-1]][:1]
+
+    def best_of(layouts: Sequence[Layout], budget: Budget) -> Schedule | None:
+        found = planner.fastest(problem, budget, layouts)
+        if found and cost(found) > found.time and joined:
+            return min(found, planner.fastest(problem, budget, joined) or found, key=cost)
+        return found
+
+    budget = limits.budget()
+    fastest = best_of(layouts, budget)
+    if fastest is None:
+        needed = _least_limits(problem, budget, layouts)
+        cures = "use more microbatches, checkpoints or more ranks"
+        raise _does_not_fit("A step", needed, limits, cures)
+    if limits.memory is not None:
+        return fastest
+    # A search may hold every microbatch for a trifle. Start from twice what 1F1B holds, which
+    # fills the bubble on a fast link, and double that until the step is as fast.
+    most = max(1, 2 * planner.usual_memory(problem))
+    while most < max(fastest.memory):
+        lean = best_of(layouts, budget._replace(memory=[most] * problem.ranks))
+        if lean and cost(lean) <= _AS_FAST * cost(fastest):
+            return lean
+        layouts = [layout for layout in layouts if layout.owners == fastest.placement]
+        most *= 2
+    return fastest
+
+
+def _with_ties(schedule: Schedule, tied: int) -> float:
+    _, bandwidth = schedule.problem.link(schedule.placement[0], schedule.placement[-1])
+    return schedule.time + 2 * tied / bandwidth
+
+
+def _only(budget: Budget, name: str) -> Budget:
+    return budget._replace(device_memory=None) if name == "memory" else budget._replace(memory=None)
+
+
+def _least_limits(problem: Problem, budget: Budget, layouts: Sequence[Layout]) -> dict[str, int]:
+    """Return the limits to raise, and to what, so that a schedule fits at any times."""
+
+    def shortfall(base: Budget, **limits: int) -> int:
+        lists: dict[str, Any] = {name: [limit] * problem.ranks for name, limit in limits.items()}
+        return planner.shortfall(problem, base._replace(**lists), layouts)
+
+    given = {name: own for name in ("memory", "device_memory") if (own := getattr(budget, name))}
+    needed = {
+        name: shortfall(_only(budget, name), **{name: 0})
+        for name in given
+        if shortfall(_only(budget, name)) > 0
+    }
+    if len(given) == 1 or shortfall(budget, **needed) <= 0:
+        return needed
+    # Each limit can be kept, but not by the same cut.
+    needed = {name: max(own) for name, own in given.items()} | needed
+    lacking = max(0, shortfall(budget, **needed))
+    return {name: limit + lacking for name, limit in needed.items()}
+
+
+def _does_not_fit(subject: str, needed: dict[str, int], limits: Limits, cures: str) -> ValueError:
+    sizes = {name: size + limits.reserved for name, size in needed.items()}
+    wanted = " and ".join(f"{name}={n} ({Amount(n).as_bytes()})" for name, n in sizes.items())
+    return ValueError(f"{subject} does not fit in the memory. Give it {wanted}, or {cures}.")

@@ -1,26 +1,12 @@
-"""Where a rank's receives go among its passes.
+"""Where a rank's receives go among its passes."""
 
-Note [One order of messages]
-
-NCCL matches a send to a receive by order alone, and a rank's messages may share one stream, on
-which each waits for its peer. So all the passes of a step get one order, that of their planned
-ends, and every rank posts its sends and its receives in the order of the passes that make them.
-The earliest message that is outstanding then has both of its ends posted, and nothing deadlocks.
-
-A receive is posted ahead of the pass during which the plan has it sent. Any later, gloo would not
-begin the transfer in time; any earlier, the buffer would take memory for nothing.
-"""
-
-import heapq
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from stagegrad.schedules import Schedule
-from stagegrad.schedules._notation import parse_order
-from stagegrad.schedules._replay import Action
+from stagegrad.schedules.program import SENDS_KEPT as SENDS_KEPT
+from stagegrad.schedules.program import Compute
 
-# Only waiting shows that a send is over. A rank waits for one when it has posted this many more.
-SENDS_KEPT = 2
+Action: TypeAlias = tuple[int, str, int]
 
 
 class Leg(NamedTuple):
@@ -75,28 +61,6 @@ def _fed_by(action: Action, stages: int) -> Action | None:
     return (neighbour, kind, microbatch) if kind != "W" and 0 <= neighbour < stages else None
 
 
-def _by_planned_end(schedule: Schedule) -> Iterator[Action]:
-    """Yield every pass after the one that feeds it, which sorting would not for passes of 0 s."""
-    rows, count = parse_order(schedule.actions, len(schedule.actions)), len(schedule.stages)
-    unfed = {fed for row in rows for action in row if (fed := _fed_by(action, count))}
-    ready: list[tuple[float, int, int]] = []
-    blocked: dict[Action, tuple[float, int, int]] = {}
-
-    def offer(rank: int, position: int) -> None:
-        if position < len(rows[rank]):
-            entry = schedule._spans[rank][position][1], rank, position
-            if (wanted := _as_input(rows[rank][position])) in unfed:
-                blocked[wanted] = entry
-            else:
-                heapq.heappush(ready, entry)
-
-    for rank in range(len(rows)):
-        offer(rank, 0)
-    while ready:
-        _, rank, position = heapq.heappop(ready)
-        yield rows[rank][position]
-        if fed := _fed_by(rows[rank][position], count):
-            unfed.remove(fed)
-            if fed in blocked:
-                heapq.heappush(ready, blocked.pop(fed))
-        offer(rank, position + 1)
+def _by_planned_end(schedule: Schedule) -> list[Action]:
+    passes = [s for row in schedule.program.instructions for s in row if isinstance(s, Compute)]
+    return [(s.stage, s.kind.value, s.microbatch) for s in sorted(passes, key=lambda s: s.turn)]

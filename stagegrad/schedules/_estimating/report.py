@@ -3,20 +3,23 @@
 import argparse
 import contextlib
 import importlib.util
+import json
 import logging
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from stagegrad._plan.text import Amount, printable, table
+from stagegrad._plan.text import Amount, as_time, printable, table
 from stagegrad.schedules._cost import Cost
-from stagegrad.schedules._fit import NoRoomError, fit
+from stagegrad.schedules._fit import DoesNotFitError, fit
 from stagegrad.schedules._named import NAMED
-from stagegrad.schedules._problem import check_size, cut_of_blocks, members
-from stagegrad.schedules._schedule import Schedule, as_time
+from stagegrad.schedules._schedule import Schedule
 from stagegrad.schedules._simulate import simulate
-from stagegrad.schedules._timeline import check_can_draw
+from stagegrad.schedules.problem import check_size, cut_of_blocks, members
+from stagegrad.schedules.timeline import check_can_draw
+
+_NOTE = "These figures are modelled from FLOPs and shapes. Nothing was run or timed."
 
 
 def estimate(options: argparse.Namespace) -> Iterator[str]:
@@ -59,7 +62,7 @@ def estimate(options: argparse.Namespace) -> Iterator[str]:
             stages_per_rank=options.stages_per_rank,
             **settings,
         )
-    except NoRoomError as error:
+    except DoesNotFitError as error:
         tenths = -(-10 * max(error.needed) // 2**30)
         raise ValueError(
             f"no schedule fits in {_size(options.memory)}. The least that would do is --memory "
@@ -67,7 +70,18 @@ def estimate(options: argparse.Namespace) -> Iterator[str]:
             f"use more ranks{'' if options.checkpoint else ', --checkpoint'} or fewer tokens."
         ) from error
 
-    yield "These figures are modelled from FLOPs and shapes. Nothing was run or timed."
+    if options.csv:
+        fitted.write_csv(options.csv)
+    if options.timeline:
+        fitted.draw(options.timeline)
+    schedules = _named_schedules(problem, settings) | {"fitted": fitted}
+    if options.json:
+        about = {"note": _NOTE, "model_type": config.model_type, "parameters": model.parameters}
+        figures = {name: _figures(one, options.memory) for name, one in schedules.items()}
+        yield json.dumps(about | {"ideal": fitted.problem.ideal, "schedules": figures})
+        return
+
+    yield _NOTE
     yield ""
     yield (
         f"{config.model_type}, {model.parameters / 1e9:.3g} billion parameters, {options.dtype}, "
@@ -82,52 +96,60 @@ def estimate(options: argparse.Namespace) -> Iterator[str]:
     if not model.fuses_attention:
         yield "The model has no fused attention, so it is costed with its own layers."
     yield ""
-    yield from _comparison(fitted, problem, settings, options.memory)
+    yield from _comparison(schedules, options.memory)
     yield ""
+    yield "The ideal is all the work, divided by the ranks."
     yield f"Memory includes {options.bytes_per_parameter:g} bytes for each parameter."
     yield "torch's schedules share the blocks evenly, with the embedding and the head at the ends."
     yield "Those after 1F1B have two stages on each rank."
     yield ""
     yield f"The fitted cut. Layer 0 is the embedding, and layer {len(model.layers) - 1} the head."
     yield str(fitted)
-    if options.csv:
-        fitted.write_csv(options.csv)
-        yield f"Wrote {options.csv}"
-    if options.timeline:
-        fitted.draw(options.timeline)
-        yield f"Wrote {options.timeline}"
+    yield from (f"Wrote {path}" for path in (options.csv, options.timeline) if path)
 
 
 def _size(amount: float) -> str:
     return Amount(int(amount)).as_bytes()
 
 
-def _comparison(
-    fitted: Schedule,
-    problem: tuple[list[Cost], int, int],
-    settings: dict[str, Any],
-    memory: int | None,
-) -> list[str]:
+def _named_schedules(
+    problem: tuple[list[Cost], int, int], settings: dict[str, Any]
+) -> dict[str, Schedule]:
     schedules = {}
     for named in NAMED:
         count = problem[1] * (1 if named.shape == "line" else 2)
         stages = members(cut_of_blocks(len(problem[0]), count))
         with contextlib.suppress(ValueError):
             schedules[named.name] = simulate(*problem, named.name, stages=stages, **settings)
+    return schedules
+
+
+def _fits(schedule: Schedule, memory: int | None) -> bool:
+    return memory is None or max(schedule.memory) <= memory
+
+
+def _figures(schedule: Schedule, memory: int | None) -> dict[str, object]:
+    names = "time", "bubble", "memory", "stages", "placement"
+    return {name: getattr(schedule, name) for name in names} | {"fits": _fits(schedule, memory)}
+
+
+def _comparison(schedules: dict[str, Schedule], memory: int | None) -> list[str]:
+    fitted = schedules["fitted"]
     left_out = [named.name for named in NAMED if named.name not in schedules]
     rows = [["schedule", "step", "to fitted", "bubble", "peak memory", ""]]
-    for name, schedule in (schedules | {"fitted": fitted}).items():
-        peak = max(schedule.memory)
+    for name, schedule in schedules.items():
         rows.append(
             [
                 name,
                 as_time(schedule.time),
                 f"{schedule.time / fitted.time:.2f}",
                 f"{schedule.bubble:.1%}",
-                _size(peak),
-                "does not fit" if memory is not None and peak > memory else "",
+                _size(max(schedule.memory)),
+                "" if _fits(schedule, memory) else "does not fit",
             ]
         )
+    ideal = fitted.problem.ideal
+    rows.append(["ideal", as_time(ideal), f"{ideal / fitted.time:.2f}", "", "", ""])
     lines = table(rows, left=1)
     if left_out:
         lines.append(f"Not possible with these layers and microbatches: {', '.join(left_out)}")

@@ -20,18 +20,27 @@ cdef struct Layer:
     int64_t after_forward
     int64_t after_input
     int64_t resident
+    int64_t weights
     # This layer's own.
     int64_t transient
     int64_t sent
-    int64_t message  # the time that its output, or that one's gradient, takes to another rank
 
 
 cdef struct Stage:
     int rank
     int64_t took[4]  # by kind, with the overhead
-    int64_t after_forward
+    int64_t rise[4]  # by kind, the most bytes during a pass over those before it
+    int64_t after_forward  # with the input, if that came from another rank
     int64_t after_input
-    int64_t delay  # of a message to or from the next stage
+    int64_t split_needs  # the room that must be free for an input pass
+    # Of a message to or from the next stage.
+    bint sends  # whether that stage is on another rank
+    int links[2]  # that the output takes, and its gradient
+    int64_t output  # bytes
+    double ticks_per_byte
+    int64_t transfer  # for which it holds the link
+    int64_t latency
+    int64_t delay  # the two together
     # For a microbatch that never waits.
     int64_t forward_start
     int64_t input_start
@@ -41,16 +50,24 @@ cdef class Chain:
     cdef int ranks
     cdef int microbatches
     cdef int size  # the number of stages
-    cdef int laps  # the number of stages on each rank
+    cdef int links
+    cdef bint has_working_memory  # whether messages and transients count
+    cdef bint is_fixed  # whether the cut is given
     cdef int64_t overhead
     cdef vector[Layer] layers  # with one more at the end, for the sums
     cdef vector[int64_t] limits
-    cdef vector[int] local  # each rank's stages in order, at rank * laps
+    cdef vector[int64_t] device_limits
+    cdef vector[int] local  # each rank's stages in order, rank after rank
+    cdef vector[int] starts  # where each rank's are in `local`, and where the last one's end
     cdef vector[int] counts  # the layers in each stage
 
     # What `refresh` works out from the counts.
     cdef vector[Stage] stages
-    cdef vector[int64_t] room  # per rank, for what passes hold
+    cdef vector[int64_t] ceiling  # per rank, on all that a step allocates
+    cdef vector[int64_t] room  # per rank, for what is held between passes
+    cdef vector[int64_t] needed  # per rank, of that room by one microbatch
+    cdef vector[int64_t] link_load  # per link, the transfers of one microbatch
+    cdef bint queues  # whether any message holds a link for a time
     cdef int64_t round_trip  # of a microbatch that never waits
     cdef int64_t busiest  # the most work that a rank has for one microbatch
     cdef int64_t mean_pass
@@ -60,7 +77,9 @@ cdef class Chain:
     cdef int64_t spread  # falls as the ranks' own bounds come together
 
     cdef void refresh(self) noexcept nogil
-    cdef void _add_up(self) noexcept nogil
+    cdef void _add_up_times(self) noexcept nogil
+    cdef void _add_up_sizes(self) noexcept nogil
+    cdef void _set_aside(self, int rank) noexcept nogil
     cdef int64_t _rank_bound(self, int rank) noexcept nogil
     cdef bint shift(self, uint64_t* random) noexcept nogil
     cdef int64_t _score(self, int aim) noexcept nogil

@@ -3,6 +3,8 @@ from enum import IntEnum
 
 from typing_extensions import disjoint_base
 
+from stagegrad.schedules._search.cuts import Layer
+
 class Aim(IntEnum):
     FAST = 0
     EVEN = 1
@@ -18,12 +20,17 @@ class Chain:
     def cut(self) -> tuple[int, ...]: ...
     def __init__(
         self,
-        layers: Sequence[Sequence[int]],
+        layers: Sequence[Layer],
         owners: Sequence[int],
+        links: Sequence[tuple[int, float]],
         counts: Sequence[int],
         limits: Sequence[int],
+        device_limits: Sequence[int],
         microbatches: int,
         overhead: int,
+        *,
+        has_working_memory: bool,
+        is_fixed: bool,
     ) -> None: ...
     def improve(self, aim: int, steps: int, seed: int) -> None: ...
 

@@ -4,28 +4,38 @@
 Each free rank picks its next pass by a few rules. When memory is short, it pays to let microbatches
 in at a steady pace, or in waves, so that none waits while it holds memory. But the runtime holds
 nothing back. So passes are picked by a planned clock that has the pace, and judged by one without.
+
+Messages that wait for their pass take memory too, and how many do is known only afterwards. So an
+order that is to be kept has its peaks checked, and a rank that is over keeps more room in reserve.
 """
 
 from libc.stdint cimport INT64_MAX, int64_t, uint64_t
 from libcpp.vector cimport vector
 
 from stagegrad.schedules._search.chain cimport FORWARD, INPUT, WEIGHT, WHOLE, Chain, Stage
+from stagegrad.schedules._search.peaks cimport Peaks
 from stagegrad.schedules._search.tools cimport (
     MOST_RANKS,
     Queue,
+    Traffic,
     below,
     clear,
+    clear_traffic,
     first_rank,
     first_time,
     never,
     set_time,
     time_of,
     tolerance,
+    too_large,
+    transmit,
 )
 
 
 cdef enum:
     ONE = 256  # the rules are fractions, with this denominator
+    FIRST_TRIES = 16  # runs in which to find reserves that keep to the memory
+    LATER_TRIES = 2
 
 
 # The rules for all stages. Each stage's own adjustments follow them in the same vector.
@@ -81,6 +91,7 @@ cdef struct Moment:
 cdef struct Progress:
     int done[3]  # passes so far, by kind
     int cap
+    int most_in_flight
     int first_split
     int64_t priority[2]  # of microbatch 0's forward and input passes; lower goes first
     Moment* arrivals[2]  # by microbatch, of their inputs
@@ -95,7 +106,9 @@ cdef class Greedy:
     cdef int64_t score
     cdef int style
     cdef vector[int] rules
+    cdef vector[int64_t] reserves  # per rank, for messages that wait
     cdef uint64_t random
+    cdef Peaks peaks
 
     cdef vector[Progress] progress
     cdef vector[Moment] arrivals
@@ -108,6 +121,10 @@ cdef class Greedy:
     cdef Moment clock[MOST_RANKS]
     cdef int64_t work_left[MOST_RANKS]
     cdef int64_t held[MOST_RANKS]
+    cdef int64_t most_held[MOST_RANKS]
+    cdef int64_t room[MOST_RANKS]  # less the reserve
+    cdef Traffic planned_traffic
+    cdef Traffic actual_traffic
     cdef Queue queue
 
     def __init__(self, Chain chain not None, Style style, uint64_t seed):
@@ -120,7 +137,9 @@ cdef class Greedy:
         self.trace.resize(3 * chain.size * chain.microbatches)
         self.rules = [RANGES[rule][1] for rule in range(SHARED_RULES)]
         self.rules.resize(SHARED_RULES + OWN_RULES * chain.size)
-        self.score = self._run(never())
+        self.reserves.resize(chain.ranks)
+        self.peaks = Peaks(chain)
+        self.score = self._evaluate(never(), FIRST_TRIES)
         self.time = self.finish
 
     def passes(self):
@@ -131,21 +150,23 @@ cdef class Greedy:
     def learn(self, Greedy other not None):
         """Take over the rules that all of another's stages share, if they do better here."""
         cdef vector[int] own = self.rules
+        cdef vector[int64_t] own_reserves = self.reserves
         cdef int64_t tried
         self.rules = other.rules
         self.rules.resize(SHARED_RULES)
         self.rules.resize(own.size())
         with nogil:
-            tried = self._run(self.score)
+            tried = self._evaluate(self.score, LATER_TRIES)
         if tried < self.score:
             self.score, self.time = tried, self.finish
         else:
-            self.rules = own
+            self.rules, self.reserves = own, own_reserves
 
     def improve(self, int64_t steps, bint afresh):
         """Try changes for `steps`. With `afresh`, the first half draw all shared rules anew."""
         cdef vector[int] kept = self.rules, best = self.rules
         cdef vector[int] kept_cut = self.chain.counts, best_cut = self.chain.counts
+        cdef vector[int64_t] kept_reserves = self.reserves, best_reserves = self.reserves
         cdef int64_t score = self.score, tried, allowed, heat = self.chain.mean_pass // 4
         cdef int64_t stop = self.steps + steps, left
         cdef int rule
@@ -156,26 +177,68 @@ cdef class Greedy:
                 if afresh and 2 * left > ONE:
                     for rule in range(self.style):
                         self._redraw(rule)
+                    self.reserves.assign(self.chain.ranks, 0)
                 elif below(&self.random, 4) == 0 and self._recut(score):
                     recut = True
                 else:
                     self._change()
                     while below(&self.random, 3) == 0:
                         self._change()
+                if self.chain.has_working_memory and below(&self.random, 4) == 0:
+                    self._lower_reserves()
                 allowed = score + tolerance(&self.random, heat * left // ONE)
-                tried = self._run(allowed)
+                tried = self._evaluate(allowed, LATER_TRIES)
                 if tried > allowed:
-                    self.rules = kept
+                    self.rules, self.reserves = kept, kept_reserves
                     if recut:
                         self.chain.counts = kept_cut
                         self.chain.refresh()
                     continue
                 score, kept, kept_cut = tried, self.rules, self.chain.counts
+                kept_reserves = self.reserves
                 if score < self.score:
                     self.score, self.time = score, self.finish
-                    best, best_cut = kept, kept_cut
-            self.rules, self.chain.counts = best, best_cut
+                    best, best_cut, best_reserves = kept, kept_cut, kept_reserves
+            self.rules, self.chain.counts, self.reserves = best, best_cut, best_reserves
             self.chain.refresh()
+
+    cdef int64_t _evaluate(self, int64_t allowed, int tries) noexcept nogil:
+        # As `_run`, but an order that exceeds the memory scores worse than any that does not.
+        cdef int64_t score, excess
+        while True:
+            score = self._run(allowed)
+            if score > allowed or not self.chain.has_working_memory:
+                return score
+            self.steps += 2 * self.traced
+            excess = self.peaks.excess(self.trace.data(), self.traced)
+            if excess == 0:
+                return score
+            tries -= 1
+            if tries == 0:
+                self.finish = too_large()
+                return too_large() + excess
+            self._raise_reserves()
+
+    cdef void _raise_reserves(self) noexcept nogil:
+        cdef Progress* first = &self.progress[0]
+        cdef bint is_flooded = False
+        cdef int rank
+        for rank in range(self.chain.ranks):
+            if self.peaks.over[rank] > 0:
+                self.reserves[rank] = (
+                    self.chain.room[rank] - self.most_held[rank] + self.peaks.over[rank]
+                )
+                is_flooded |= self.room[rank] == self.chain.needed[rank]
+        if is_flooded:  # a rank can hold no less, so fewer microbatches must be let in
+            self.rules[SHARED_RULES + OWN_CAP] -= ONE * (
+                first.cap - max(1, 3 * first.most_in_flight // 4)
+            )
+
+    cdef void _lower_reserves(self) noexcept nogil:
+        cdef int rank, chosen = below(&self.random, self.chain.ranks + 1)
+        for rank in range(self.chain.ranks):
+            if chosen == rank or chosen == self.chain.ranks:
+                self.reserves[rank] = self.reserves[rank] // 4 * below(&self.random, 4)
 
     cdef bint _recut(self, int64_t score) noexcept nogil:
         # Looks for a nearby cut that its bound does not rule out.
@@ -230,6 +293,7 @@ cdef class Greedy:
             life = stage.input_start + stage.took[INPUT] - stage.forward_start
             life = min(life * ONE // period, count * ONE) * rules[CAP_SLOPE] // ONE
             progress.done[FORWARD] = progress.done[INPUT] = progress.done[WEIGHT] = 0
+            progress.most_in_flight = 0
             progress.cap = max(1, (life + rules[CAP_BASE] + own[OWN_CAP]) // ONE)
             progress.first_split = count - (count * rules[SPLIT] + 2 * own[OWN_SPLIT]) // ONE
             progress.priority[FORWARD] = (
@@ -247,6 +311,12 @@ cdef class Greedy:
         clear(&self.queue, self.chain.ranks)
         for index in range(self.chain.ranks):
             self.clock[index], self.held[index], self.work_left[index] = Moment(0, 0), 0, 0
+            self.most_held[index] = 0
+            self.room[index] = max(
+                self.chain.room[index] - self.reserves[index], self.chain.needed[index]
+            )
+        clear_traffic(&self.planned_traffic, self.chain.ranks, self.chain.links)
+        clear_traffic(&self.actual_traffic, self.chain.ranks, self.chain.links)
         for index in range(self.chain.size):
             stage = &self.chain.stages[index]
             self.work_left[stage.rank] += count * (stage.took[FORWARD] + stage.took[WHOLE])
@@ -284,14 +354,15 @@ cdef class Greedy:
         return self.finish + (total // self.chain.ranks - self.finish) // 8
 
     cdef inline void _decide(self, int rank, int64_t now) noexcept nogil:
-        cdef int* local = &self.chain.local[rank * self.chain.laps]
+        cdef int* local = &self.chain.local[self.chain.starts[rank]]
+        cdef int laps = self.chain.starts[rank + 1] - self.chain.starts[rank]
         cdef int lap, index, batch, chosen = -1, kind = FORWARD, filler = -1
         cdef int oldest = self.chain.microbatches, last = self.chain.size - 1
         cdef int64_t key, lowest = INT64_MAX, wait, gap = 0, free
         cdef Progress* progress
         cdef Stage* stage
-        self.steps += self.chain.laps + 2
-        for lap in range(self.chain.laps):
+        self.steps += laps + 2
+        for lap in range(laps):
             index = local[lap]
             progress = &self.progress[index]
             batch = progress.done[INPUT]
@@ -318,13 +389,11 @@ cdef class Greedy:
             return
 
         stage, progress = &self.chain.stages[chosen], &self.progress[chosen]
-        batch, free = progress.done[kind], self.chain.room[rank] - self.held[rank]
+        batch, free = progress.done[kind], self.room[rank] - self.held[rank]
         if kind == FORWARD and stage.after_forward > free:
             self._start(filler, WEIGHT)  # there is one, or the pass would not be safe
             return
-        if kind == INPUT and (
-            batch < progress.first_split or stage.after_input - stage.after_forward > free
-        ):
+        if kind == INPUT and (batch < progress.first_split or stage.split_needs > free):
             if progress.done[WEIGHT] < batch:  # a stage sums its gradients in order
                 self._start(chosen, WEIGHT)
                 return
@@ -339,14 +408,12 @@ cdef class Greedy:
     cdef inline bint _is_safe(self, int rank, int entered) noexcept nogil:
         # Whether, after one more forward pass, the microbatches could still finish oldest first.
         # Otherwise young ones could fill a rank that an old one has yet to come back to.
-        cdef int laps = self.chain.laps, lap, other, index, oldest, begun
-        cdef int* local = &self.chain.local[rank * laps]
+        cdef int* local = &self.chain.local[self.chain.starts[rank]]
+        cdef int laps = self.chain.starts[rank + 1] - self.chain.starts[rank]
+        cdef int lap, other, index, oldest, begun
         cdef int64_t needed, size = self.chain.stages[entered].after_forward
         cdef Progress* progress
-        needed = self.held[rank] + size
-        for lap in range(laps):
-            needed += self.chain.stages[local[lap]].after_forward
-        if needed <= self.chain.room[rank]:
+        if self.held[rank] + size + self.chain.needed[rank] <= self.room[rank]:
             return True
         for lap in range(laps):
             oldest, needed = self.progress[local[lap]].done[INPUT], 0
@@ -362,7 +429,7 @@ cdef class Greedy:
                     needed += size * (begun - max(oldest, progress.done[INPUT]))
                 else:  # room for the oldest, which has yet to come
                     needed += size
-            if needed > self.chain.room[rank]:
+            if needed > self.room[rank]:
                 return False
         return True
 
@@ -383,22 +450,35 @@ cdef class Greedy:
         if kind == FORWARD:
             self.held[rank] += stage.after_forward
             if index + 1 < self.chain.size:
-                self._send(index + 1, FORWARD, progress.done[FORWARD], _later(end, stage.delay))
+                self._send(rank, index + 1, FORWARD, progress.done[FORWARD])
             progress.done[FORWARD] += 1
-            return
-        if kind != WEIGHT:
+            progress.most_in_flight = max(
+                progress.most_in_flight, progress.done[FORWARD] - progress.done[INPUT]
+            )
+        if kind == INPUT or kind == WHOLE:
             self.held[rank] += stage.after_input - stage.after_forward
             if index:
-                self._send(index - 1, INPUT, progress.done[INPUT], _later(end, (stage - 1).delay))
+                self._send(rank, index - 1, INPUT, progress.done[INPUT])
             progress.done[INPUT] += 1
-        if kind != INPUT:
+        if kind == WEIGHT or kind == WHOLE:
             self.held[rank] -= stage.after_input
             progress.done[WEIGHT] += 1
+        self.most_held[rank] = max(self.most_held[rank], self.held[rank])
 
-    cdef inline void _send(self, int index, int kind, int batch, Moment arrival) noexcept nogil:
-        cdef int rank = self.chain.stages[index].rank
-        cdef int64_t wake = max(arrival.planned, self.clock[rank].planned)
-        self.progress[index].arrivals[kind][batch] = arrival
+    cdef inline void _send(self, int sender, int index, int kind, int batch) noexcept nogil:
+        cdef Stage* before = &self.chain.stages[index - (kind == FORWARD)]  # the cut
+        cdef int rank = self.chain.stages[index].rank, link = before.links[kind]
+        cdef Moment* clock = &self.clock[sender]
+        cdef Moment arrival = clock[0]
+        cdef int64_t wake
+        if self.chain.queues and before.sends:
+            arrival = Moment(
+                transmit(&self.planned_traffic, sender, link, before.transfer, &clock.planned),
+                transmit(&self.actual_traffic, sender, link, before.transfer, &clock.actual),
+            )
+            set_time(&self.queue, sender, clock.planned)
+        arrival = self.progress[index].arrivals[kind][batch] = _later(arrival, before.latency)
+        wake = max(arrival.planned, self.clock[rank].planned)
         if wake < time_of(&self.queue, rank):
             set_time(&self.queue, rank, wake)
 

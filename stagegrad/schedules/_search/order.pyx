@@ -6,27 +6,36 @@ its tail, the longest path from its start to the end of the step. So the longest
 few passes at the front is known exactly, in whichever order they are put, and one sweep can judge
 a move at every pass for the price of one replay. A move that shortens that path is taken even off
 the critical path, which is what leaves a schedule its slack.
+
+The tails leave out queues on the links, and the moves leave out messages that wait in memory. The
+replay counts the first, and an order is kept only once its peaks have been checked.
 """
 
 from libc.stdint cimport int64_t, uint64_t
 from libcpp.vector cimport vector
 
 from stagegrad.schedules._search.chain cimport FORWARD, INPUT, WEIGHT, WHOLE, Chain, Stage
+from stagegrad.schedules._search.peaks cimport Peaks
 from stagegrad.schedules._search.tools cimport (
     MOST_RANKS,
     Queue,
+    Traffic,
     clear,
+    clear_traffic,
     draw,
     first_rank,
     first_time,
     never,
     set_time,
     tolerance,
+    too_large,
+    transmit,
 )
 
 
 cdef enum:
     WIDEST = 12  # the most passes that one move reorders
+    CHECKS_APART = 16  # sweeps, unless an order is the best so far
     UNKNOWN = -1
     NONE = 0  # a pass that takes no time, and stands for a missing neighbour
 
@@ -37,6 +46,7 @@ cdef struct Pass:
     int64_t tail
     int64_t took
     int64_t change  # in the bytes held
+    int64_t needs_free  # of the room, for it to start
     int64_t delay  # until its result reaches `receiver`
     int receiver  # on another rank
     int needs  # the same microbatch's previous pass
@@ -55,15 +65,18 @@ cdef struct Paths:
 
 
 cdef class Order:
-    """An order of a chain's passes. It keeps the best that it has met."""
+    """An order of a chain's passes. It keeps the best that it has met. The cut must stay."""
 
     cdef readonly int64_t time  # of the best order
     cdef vector[int] best  # coded passes
+    cdef vector[int] present  # coded passes, as of the last check
+    cdef Chain chain
+    cdef Peaks peaks
+    cdef Traffic traffic
     cdef vector[Stage] stages
     cdef vector[int64_t] room
     cdef int ranks
     cdef int microbatches
-    cdef int length  # of each rank's row
     cdef int64_t mean_pass
     cdef int64_t bound
     cdef int64_t latest  # the time of the present order
@@ -76,12 +89,18 @@ cdef class Order:
         self.stages, self.room, self.ranks = chain.stages, chain.room, chain.ranks
         self.mean_pass, self.bound, self.random = chain.mean_pass, chain.bound, seed
         self.microbatches = chain.microbatches
-        self.length = 3 * chain.laps * chain.microbatches
-        self.trace.resize(self.ranks * self.length)
-        self.rows.resize(self.ranks * (self.length + 1))
+        self.chain, self.peaks = chain, Peaks(chain)
+        self.trace.resize(3 * chain.size * chain.microbatches)
+        self.rows.resize(self._row(self.ranks))
         self._link()
         self._load(passes)
-        self._keep()
+        self.time = self.latest if self._check() else too_large()
+        self.best = self.present
+
+    @property
+    def fits(self):
+        """Whether any order so far has kept to the memory."""
+        return self.time < too_large()
 
     def best_passes(self):
         """Return the coded passes of the best order, rank after rank."""
@@ -98,6 +117,8 @@ cdef class Order:
                 self._sweep(1 + hot - hot * (sweep + 1) // sweeps)
                 if self.latest < self.time:
                     self._keep()
+                elif self.chain.has_working_memory and sweep % CHECKS_APART == CHECKS_APART - 1:
+                    self._check()
 
     def loosen(self, int sweeps):
         """Give the best order slack, by moves that lengthen no path."""
@@ -106,7 +127,11 @@ cdef class Order:
         with nogil:
             for _sweep in range(sweeps):
                 self._sweep(0)
-            self._keep()
+                if self.latest <= self.time:
+                    self._keep()
+
+    cdef inline int _row(self, int rank) noexcept nogil:
+        return 3 * self.microbatches * self.chain.starts[rank] + rank
 
     cdef inline int _index(self, int stage, int kind, int batch) noexcept nogil:
         return 1 + 3 * (batch * <int>self.stages.size() + stage) + kind
@@ -131,7 +156,7 @@ cdef class Order:
                         one.needs = index - 1
                 one = &self.passes[self._index(stage, FORWARD, batch)]
                 one.took = self.stages[stage].took[FORWARD]
-                one.change = self.stages[stage].after_forward
+                one.change = one.needs_free = self.stages[stage].after_forward
         for index in range(1, <int>self.passes.size()):
             one = &self.passes[index]
             needed = &self.passes[one.needs]
@@ -155,9 +180,9 @@ cdef class Order:
                 if part == INPUT:
                     self._set_whole(index, kind == WHOLE)
                 done[3 * stage + part] += 1
-                self.rows[rank * (self.length + 1) + filled[rank]] = index
+                self.rows[self._row(rank) + filled[rank]] = index
                 filled[rank] += 1
-        if min(filled) != self.length or not self._sweep(UNKNOWN):
+        if min(done) != self.microbatches or not self._sweep(UNKNOWN):
             raise ValueError("a pass is missing, or the order deadlocks")
 
     cdef inline void _set_whole(self, int index, bint whole) noexcept nogil:
@@ -166,21 +191,33 @@ cdef class Order:
         cdef Stage* stage = &self.stages[input_pass.stage]
         weight_pass.is_glued = whole
         weight_pass.took = 0 if whole else stage.took[WEIGHT]
-        weight_pass.change = 0 if whole else -stage.after_input
+        weight_pass.change = weight_pass.needs_free = 0 if whole else -stage.after_input
         input_pass.took = stage.took[WHOLE if whole else INPUT]
         input_pass.change = -stage.after_forward - weight_pass.change
+        input_pass.needs_free = input_pass.change if whole else stage.split_needs
 
     cdef void _keep(self) noexcept nogil:
+        if self._check():
+            self.time, self.best = self.latest, self.present
+
+    cdef bint _check(self) noexcept nogil:
+        # Returns whether the present order keeps to the memory. Ranks that are over get less room.
         cdef Pass* one
         cdef int index
-        self.time = self.latest
-        self.best.clear()
+        self.present.clear()
         for index in self.rows:
             one = &self.passes[index]
             if one.is_glued:
-                self.best[self.best.size() - 1] = 4 * one.stage + WHOLE
+                self.present[self.present.size() - 1] = 4 * one.stage + WHOLE
             elif index != NONE:
-                self.best.push_back(4 * one.stage + one.kind)
+                self.present.push_back(4 * one.stage + one.kind)
+        if not self.chain.has_working_memory:
+            return True
+        if self.peaks.excess(self.present.data(), self.present.size()) == 0:
+            return True
+        for index in range(self.ranks):
+            self.room[index] = max(self.room[index] - max(0, self.peaks.over[index]), 0)
+        return False
 
     cdef bint _sweep(self, int64_t heat) noexcept nogil:
         # Moves nothing if the heat is UNKNOWN. Returns whether every pass ran.
@@ -191,10 +228,13 @@ cdef class Order:
         cdef Pass* passes = self.passes.data()
         cdef Pass* one
         cdef Pass* other
+        cdef Stage* before
+        cdef int64_t arrival
         cdef int rank, step, steps = self.trace.size()
         clear(&queue, self.ranks)
+        clear_traffic(&self.traffic, self.ranks, self.chain.links)
         for rank in range(self.ranks):
-            front[rank], clock[rank], held[rank] = &self.rows[rank * (self.length + 1)], 0, 0
+            front[rank], clock[rank], held[rank] = &self.rows[self._row(rank)], 0, 0
             set_time(&queue, rank, _end(&passes[front[rank][0]], 0))
         passes[NONE].arrival = UNKNOWN
         for step in range(steps):
@@ -209,10 +249,16 @@ cdef class Order:
             front[rank] += 1
             clock[rank] = max(clock[rank], one.arrival) + one.took
             held[rank] += one.change
+            arrival = clock[rank] + one.delay
+            if self.chain.queues and one.receiver != NONE:
+                before = &self.stages[one.stage - (one.kind == INPUT)]  # the cut
+                arrival = before.latency + transmit(
+                    &self.traffic, rank, before.links[one.kind], before.transfer, &clock[rank]
+                )
             set_time(&queue, rank, _end(&passes[front[rank][0]], clock[rank]))
             if one.receiver != NONE:
                 other = &passes[one.receiver]
-                other.arrival = clock[rank] + one.delay
+                other.arrival = arrival
                 if front[other.rank][0] == one.receiver:
                     set_time(&queue, other.rank, _end(other, clock[other.rank]))
         self.latest = 0
@@ -318,9 +364,9 @@ cdef inline int _run_length(Pass* passes, int* row, int count) noexcept nogil:
 cdef inline bint _fits(Pass* passes, int* row, int width, int64_t free) noexcept nogil:
     cdef int i
     for i in range(width):
-        free -= passes[row[i]].change
-        if free < 0:
+        if passes[row[i]].needs_free > free:
             return False
+        free -= passes[row[i]].change
     return True
 
 

@@ -1,4 +1,4 @@
-# Random numbers that are the same everywhere, and a queue of ranks by time.
+# Random numbers that are the same everywhere, a queue of ranks by time, and the links' traffic.
 
 from libc.stdint cimport INT64_MAX, int64_t, uint64_t
 
@@ -27,6 +27,8 @@ cdef inline int64_t tolerance(uint64_t* state, int64_t temperature) noexcept nog
 cdef enum:
     RANK_BITS = 8
     MOST_RANKS = 256
+    MOST_LINKS = 2048  # two for each cut
+    SENDS_KEPT = 2  # as in program.py
 
 
 # A tournament tree. An entry is a time with its rank in the low bits, so ties go by rank.
@@ -37,6 +39,11 @@ cdef struct Queue:
 
 cdef inline int64_t never() noexcept nogil:
     return INT64_MAX >> RANK_BITS
+
+
+cdef inline int64_t too_large() noexcept nogil:
+    # Stands for the time of an order that exceeds the memory. No real step is as long.
+    return 1LL << 50
 
 
 cdef inline void clear(Queue* queue, int ranks) noexcept nogil:
@@ -68,3 +75,31 @@ cdef inline int first_rank(Queue* queue) noexcept nogil:
 
 cdef inline int64_t first_time(Queue* queue) noexcept nogil:
     return queue.entries[1] >> RANK_BITS
+
+
+cdef struct Traffic:
+    int64_t link_free[MOST_LINKS]
+    int64_t transferred[MOST_RANKS][SENDS_KEPT]  # each rank's latest sends, oldest first
+
+
+cdef inline void clear_traffic(Traffic* traffic, int ranks, int links) noexcept nogil:
+    cdef int i, j
+    for i in range(links):
+        traffic.link_free[i] = 0
+    for i in range(ranks):
+        for j in range(SENDS_KEPT):
+            traffic.transferred[i][j] = 0
+
+
+cdef inline int64_t transmit(
+    Traffic* traffic, int rank, int link, int64_t transfer, int64_t* clock
+) noexcept nogil:
+    # Returns when the message has left. The sender's clock waits for its oldest send.
+    cdef int64_t* sends = traffic.transferred[rank]
+    cdef int64_t end = max(clock[0], traffic.link_free[link]) + transfer
+    cdef int i
+    clock[0] = max(clock[0], sends[0])
+    for i in range(SENDS_KEPT - 1):
+        sends[i] = sends[i + 1]
+    sends[SENDS_KEPT - 1] = traffic.link_free[link] = end
+    return end

@@ -3,17 +3,17 @@
 import importlib.util
 import math
 import os
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from stagegrad.schedules._replay import Span
+from stagegrad._files import replacing
+from stagegrad.schedules.program import Kind, Order
 
 _KINDS = {
-    "F": ("#8ecae6", "F: forward"),
-    "I": ("#ffb703", "I: input pass"),
-    "W": ("#80c98f", "W: weight pass"),
-    "B": ("#c9b6e4", "B: whole backward"),
+    Kind.FORWARD: ("#8ecae6", "F: forward"),
+    Kind.INPUT: ("#ffb703", "I: input pass"),
+    Kind.WEIGHT: ("#80c98f", "W: weight pass"),
+    Kind.WHOLE: ("#c9b6e4", "B: whole backward"),
 }
 _INCHES_PER_DIGIT = 0.055
 _MOST_LABELS = 5000
@@ -26,11 +26,11 @@ def check_can_draw() -> None:
 
 
 class Panel(NamedTuple):
-    """One step: each rank's actions in torch's notation, and when they ran."""
+    """One step: each rank's passes, and the seconds at which they started and ended."""
 
     title: str
-    actions: Sequence[Sequence[str]]
-    spans: Sequence[Sequence[Span]]
+    passes: Order
+    spans: Sequence[Sequence[tuple[float, float]]]
 
 
 def draw_timelines(panels: Sequence[Panel], path: str | os.PathLike[str]) -> None:
@@ -39,7 +39,7 @@ def draw_timelines(panels: Sequence[Panel], path: str | os.PathLike[str]) -> Non
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
-    rows = [row for panel in panels for row in panel.actions]
+    rows = [row for panel in panels for row in panel.passes]
     inches = min(max(max(map(len, rows)) / 12, 10), 40)
     height = 0.9 + 0.4 * len(panels) + 0.3 * len(rows)
     figure = Figure(figsize=(inches, height), layout="constrained")
@@ -52,26 +52,27 @@ def draw_timelines(panels: Sequence[Panel], path: str | os.PathLike[str]) -> Non
     axes.set_xlabel("milliseconds (numbers are microbatches; a rank's later stages are darker)")
     legend = [Patch(color=colour, label=label) for colour, label in _KINDS.values()]
     figure.legend(handles=legend, loc="outside upper right", ncols=len(legend), frameon=False)
-    figure.savefig(path, dpi=130)
+    name = os.fspath(path)
+    with replacing(name if os.path.splitext(name)[1] else f"{name}.png") as draft:
+        figure.savefig(draft, dpi=130)
 
 
 def _draw_panel(axes: Any, panel: Panel, digit_width: float) -> None:
     from matplotlib.colors import to_rgb
 
-    for rank, (row, times) in enumerate(zip(panel.actions, panel.spans, strict=True)):
-        passes = [re.split("([FIWB])", action) for action in row]
-        own = sorted({int(stage) for stage, _, _ in passes})
+    for rank, (passes, times) in enumerate(zip(panel.passes, panel.spans, strict=True)):
+        own = sorted({stage for stage, _, _ in passes})
         shades = {stage: 1 - 0.4 * lap / len(own) for lap, stage in enumerate(own)}
         bars, colours = [], []
         for (stage, kind, batch), (start, end) in zip(passes, times, strict=True):
             left, width = 1e3 * start, 1e3 * (end - start)
             bars.append((left, width))
-            colours.append([shades[int(stage)] * part for part in to_rgb(_KINDS[kind][0])])
-            if width > digit_width * len(batch):
+            colours.append([shades[stage] * part for part in to_rgb(_KINDS[kind][0])])
+            if width > digit_width * len(str(batch)):
                 style = {"size": 5, "in_layout": False}
-                axes.text(left + width / 2, rank, batch, style, ha="center", va="center")
+                axes.text(left + width / 2, rank, str(batch), style, ha="center", va="center")
         axes.broken_barh(bars, (rank - 0.4, 0.8), facecolors=colours, edgecolor="white", lw=0.3)
-    ranks = len(panel.actions)
+    ranks = len(panel.passes)
     axes.set_yticks(range(ranks), [f"rank {rank}" for rank in range(ranks)])
     axes.set_ylim(ranks - 0.5, -0.5)
     axes.set_title(panel.title, loc="left", size=11)

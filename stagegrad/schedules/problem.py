@@ -1,38 +1,33 @@
-"""A checked planning problem, and the cost model of its stages."""
+"""A checked planning problem, and the ways to cut and place its layers."""
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, islice, pairwise
-from typing import NamedTuple, Self
+from typing import Self
 
-from stagegrad.schedules._cost import MOST_BYTES, Cost, to_amount, to_count
+from stagegrad._numbers import MOST_BYTES, for_each_rank, to_amount, to_count
+from stagegrad.schedules._cost import Cost
 
 MOST_LAYERS = 1024
 MOST_RANKS = 256
 MOST_FORWARDS = 2**17  # stages times microbatches
 
 
-class Stage(NamedTuple):
-    """The sums of a stage's layers."""
-
-    took: dict[str, float]  # by kind of pass, with the overhead
-    change: dict[str, int]  # by kind of pass, in the bytes held
-    delay: float  # of a message to or from the next stage
-    resident: int
-    transient: int
-
-
 @dataclass(frozen=True)
 class Problem:
-    """Everything that a step's time depends on, but for the cut and the order."""
+    """Everything that a step's time depends on, but for the cut and the order.
+
+    `latency` and `bandwidth` are by hop. Hop `i` joins rank `i` to the next, and the last hop
+    joins the last rank to the first.
+    """
 
     layers: tuple[Cost, ...]
     ranks: int
     microbatches: int
-    latency: float
+    latency: tuple[float, ...]
     overhead: float
-    bandwidth: float | None
+    bandwidth: tuple[float | None, ...]
     parameter_copies: float
 
     @classmethod
@@ -41,10 +36,10 @@ class Problem:
         layers: Iterable[Cost],
         ranks: int,
         microbatches: int,
-        latency: float,
+        latency: float | Sequence[float],
         overhead: float,
-        bandwidth: float | None,
-        parameter_copies: float,
+        bandwidth: float | Sequence[float | None] | None,
+        parameter_copies: float = 0.0,
     ) -> Self:
         """Check the arguments that `fit` and `simulate` share."""
         if not isinstance(layers, Iterable):
@@ -54,15 +49,13 @@ class Problem:
             if not isinstance(cost, Cost):
                 raise TypeError(f"layers[{index}] must be a Cost, not {type(cost).__name__}")
         check_size(len(costs), ranks, microbatches)
-        if bandwidth is not None and to_amount(bandwidth, "bandwidth", math.inf) < 1:
-            raise ValueError(f"bandwidth must be at least 1 byte a second, not {bandwidth}")
         problem = cls(
             costs,
             int(ranks),
             int(microbatches),
-            to_amount(latency, "latency"),
+            tuple(to_amount(*entry) for entry in for_each_rank(latency, "latency", ranks)),
             to_amount(overhead, "overhead"),
-            None if bandwidth is None or bandwidth == math.inf else float(bandwidth),
+            tuple(_to_rate(*entry) for entry in for_each_rank(bandwidth, "bandwidth", ranks)),
             to_amount(parameter_copies, "parameter_copies", 1000),
         )
         if problem.most_memory() > MOST_BYTES:
@@ -72,10 +65,23 @@ class Problem:
             )
         return problem
 
+    @property
+    def has_working_memory(self) -> bool:
+        """Whether the costs tell of messages or transients, and not only of what is held."""
+        return any(cost.sent or cost.transient for cost in self.layers)
+
+    @property
+    def ideal(self) -> float:
+        """All the work of a step, divided by the ranks."""
+        times = (cost.forward + cost.input_pass + cost.weight_pass for cost in self.layers)
+        return math.fsum(times) * self.microbatches / self.ranks
+
     def most_memory(self) -> int:
         """Return more than any rank could hold under any schedule."""
+        # An output may be there as a buffer, a copy and a gradient, and a few are being sent.
         return sum(
-            self.microbatches * (cost.held_after_forward + cost.held_after_input + cost.sent)
+            self.microbatches * (cost.held_after_forward + cost.held_after_input + 3 * cost.sent)
+            + 4 * cost.sent
             + cost.transient
             + self.resident(cost)
             for cost in self.layers
@@ -85,37 +91,29 @@ class Problem:
         """Return the bytes that a layer takes for the whole step."""
         return math.ceil(cost.parameters * self.parameter_copies)
 
-    def message(self, cost: Cost) -> float:
-        """Return the time that a layer's output, or its gradient, takes to another rank."""
-        return self.latency + (cost.sent / self.bandwidth if self.bandwidth else 0.0)
+    def link(self, one: int, other: int) -> tuple[float, float]:
+        """Return the latency and the bandwidth between two ranks.
 
-    def stages(self, cut: Sequence[int], owners: Sequence[int]) -> list[Stage]:
-        """Add up the stages, given each one's number of layers and its rank."""
-        stages: list[Stage] = []
-        received = 0
-        for index, stop in enumerate(accumulate(cut)):
-            layers = self.layers[stop - cut[index] : stop]
-            forward = math.fsum(cost.forward for cost in layers)
-            input_pass = math.fsum(cost.input_pass for cost in layers)
-            weight_pass = math.fsum(cost.weight_pass for cost in layers)
-            after_forward = received + sum(cost.held_after_forward for cost in layers)
-            after_input = sum(cost.held_after_input for cost in layers)
-            if index == 0:  # nobody waits for its input pass, so all its work is left for W
-                input_pass, weight_pass, after_input = 0.0, input_pass + weight_pass, after_forward
-            sends = index + 1 < len(cut) and owners[index + 1] != owners[index]
-            received = layers[-1].sent if sends else 0
-            work = {"F": forward, "I": input_pass, "W": weight_pass, "B": input_pass + weight_pass}
-            changes = after_forward, after_input - after_forward, -after_input, -after_forward
-            stages.append(
-                Stage(
-                    {kind: seconds + self.overhead for kind, seconds in work.items()},
-                    dict(zip("FIWB", changes, strict=True)),
-                    self.message(layers[-1]) if sends else 0.0,
-                    sum(map(self.resident, layers)),
-                    max(cost.transient for cost in layers),
-                )
-            )
-        return stages
+        Ranks that no hop joins get the worst of any hop.
+        """
+        low, high = sorted((one, other))
+        if low == high:
+            return 0.0, math.inf
+        if high - low in (1, self.ranks - 1):
+            hop = low if high - low == 1 else high
+            return self.latency[hop], self.bandwidth[hop] or math.inf
+        return self.worst_link()
+
+    def worst_link(self) -> tuple[float, float]:
+        """Return the longest latency and the lowest bandwidth of any hop."""
+        return max(self.latency), min(rate or math.inf for rate in self.bandwidth)
+
+
+def _to_rate(value: object, name: str) -> float | None:
+    rate = math.inf if value is None else to_amount(value, name, math.inf)
+    if rate < 1:
+        raise ValueError(f"{name} must be at least 1 byte a second, not {value}")
+    return None if rate == math.inf else rate
 
 
 def check_size(layers: int, ranks: int, microbatches: int) -> None:

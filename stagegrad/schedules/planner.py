@@ -1,0 +1,100 @@
+"""The search and the pricing on a checked problem, for `fit` and for `Pipeline`."""
+
+from collections.abc import Sequence
+
+from stagegrad._numbers import to_count
+from stagegrad.schedules._named import alternating
+from stagegrad.schedules._pricing import peak_memory
+from stagegrad.schedules._schedule import Schedule, schedule_of
+from stagegrad.schedules._search.cuts import Budget, Cutter, Layout
+from stagegrad.schedules._search.rounds import Search
+from stagegrad.schedules._stages import stage_sizes
+from stagegrad.schedules.problem import (
+    MOST_FORWARDS,
+    MOST_LAYERS,
+    Problem,
+    check_forwards,
+    place,
+    usual_cuts,
+)
+
+__all__ = [
+    "Budget",
+    "Layout",
+    "choose_layouts",
+    "fastest",
+    "layout_of",
+    "memory_with",
+    "repriced",
+    "shortfall",
+    "usual_memory",
+]
+
+MOST_LAPS = 8  # unless more are asked for
+
+
+def choose_layouts(
+    problem: Problem, placement: str | None = None, laps: int | None = None
+) -> list[Layout]:
+    """Return the layouts to search: all, or those of one placement or number of stages a rank."""
+    if placement not in (None, "line", "v", "loop"):
+        raise ValueError(f'placement must be "line", "v", "loop" or None, not {placement!r}')
+    most = min(len(problem.layers), MOST_FORWARDS // problem.microbatches) // problem.ranks
+    if laps is not None:
+        choices = [to_count(laps, "stages_per_rank", MOST_LAYERS)]
+        check_forwards(choices[0] * problem.ranks, problem.microbatches)
+    elif problem.ranks == 1 and placement is None:
+        choices = [1]
+    else:
+        choices = list(range(1, MOST_LAPS + 1))
+    layouts = [
+        Layout(place(shape, problem.ranks, count))
+        for count in choices
+        for shape in (["line"] if count == 1 else ["v", "loop"])
+        if placement in (None, shape) and count <= most
+    ]
+    if not layouts:
+        raise ValueError(
+            f"placement={placement!r} with stages_per_rank={laps} cannot be had from "
+            f"{len(problem.layers)} layers on {problem.ranks} ranks. A line has one stage on each "
+            "rank, a V or a loop has two or more, and every stage needs a layer."
+        )
+    return layouts
+
+
+def layout_of(schedule: Schedule) -> Layout:
+    """Return the layout that keeps a schedule's placement and its cut."""
+    return Layout(schedule.placement, _cut_of(schedule))
+
+
+def fastest(problem: Problem, budget: Budget, layouts: Sequence[Layout]) -> Schedule | None:
+    """Return the fastest schedule that the search finds within the budget, if any."""
+    return Search(Cutter(problem, budget), layouts).run()
+
+
+def shortfall(problem: Problem, budget: Budget, layouts: Sequence[Layout]) -> int:
+    """Return the bytes to add to every limit so that `fastest` finds a schedule, at any times."""
+    cutter = Cutter(problem, budget)
+    return min(cutter.leanest(layout).shortfall for layout in layouts)
+
+
+def repriced(schedule: Schedule, problem: Problem) -> Schedule:
+    """Return the same cut and order, lowered and priced for other costs."""
+    return schedule_of(problem, _cut_of(schedule), schedule.passes)
+
+
+def memory_with(schedule: Schedule, problem: Problem) -> tuple[int, ...]:
+    """Return each rank's peak if a schedule's program runs as it is, on layers of other sizes."""
+    sizes = stage_sizes(problem, _cut_of(schedule), schedule.placement)
+    return peak_memory(schedule.program, sizes, schedule.placement)
+
+
+def usual_memory(problem: Problem) -> int:
+    """Return the most that a rank holds under 1F1B, with the leanest of the even cuts."""
+    order = alternating(range(problem.ranks, 0, -1), problem.microbatches)
+    cuts = usual_cuts(len(problem.layers), problem.ranks)
+    return min(max(schedule_of(problem, cut, order).memory) for cut in cuts)
+
+
+def _cut_of(schedule: Schedule) -> tuple[int, ...]:
+    return tuple(map(len, schedule.stages))
