@@ -7,7 +7,7 @@ BIN := $(abspath $(VENV))/bin
 CLIENTS_BIN := $(abspath $(CLIENTS_VENV))/bin
 
 CYTHON_SOURCES := $(shell find stagegrad -name '*.pyx' -o -name '*.pxd')
-EXTENSION_SOURCES := setup.py pyproject.toml $(CYTHON_SOURCES) $(wildcard _build/*.py stagegrad/csrc/*)
+EXTENSION_SOURCES := setup.py pyproject.toml $(CYTHON_SOURCES) $(wildcard _build/*.py stagegrad/csrc/* stagegrad/csrc/*/*)
 
 .PHONY: build demo test test-full test-asan test-wheel test-matrix test-clients test-gpu lint bench compare clean
 

@@ -71,9 +71,9 @@ def compile_bridge(torch: Torch, compiler: list[str]) -> Path:
     include = torch.root / "include"
     command = [*compiler, *FLAGS, *shlex.split(os.environ.get("CXXFLAGS", ""))]
     command += ["-Wall", "-Wno-invalid-offsetof", "-DUSE_ROCM" if torch.hip else "-UUSE_ROCM"]
-    command += [f"-I{sysconfig.get_path('include')}"]
+    command += [f"-I{sysconfig.get_path('include')}", "-iquote", str(PACKAGE / "csrc")]
     identity = hashlib.sha256(repr((command, torch.version, torch.git_version)).encode())
-    for source in sorted((PACKAGE / "csrc").iterdir()):
+    for source in sorted(path for path in (PACKAGE / "csrc").rglob("*") if path.is_file()):
         identity.update(source.read_bytes())
     target = Path("build", "bridge", f"{identity.hexdigest()[:16]}.o")
     if not target.exists():

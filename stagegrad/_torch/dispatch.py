@@ -54,7 +54,7 @@ def map_over_seeds(function: Callable[[Any], Any], seeds: Any) -> Any:
 
 @functools.cache
 def let_higher_order_operators_pass_tapes() -> None:
-    """Have `torch.cond` and its kin skip the key of csrc/tape.h, which they would refuse."""
+    """Have `torch.cond` and its kin skip the key of csrc/tape/tape.h, which they would refuse."""
     key = torch._C._dispatch_key_parse("TESTING_ONLY_GenericMode")
     torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
     for operator in list(torch._ops._higher_order_ops.values()):

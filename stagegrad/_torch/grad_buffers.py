@@ -14,7 +14,7 @@ from stagegrad._torch.nodes import current_node
 from stagegrad._torch.releases import since
 
 _NAME = "input_grad_buffers"
-_HOST = "stagegrad::Stage"  # see csrc/task.h
+_HOST = "stagegrad::Stage"  # see csrc/exec/task.h
 
 
 @functools.cache

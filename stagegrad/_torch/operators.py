@@ -1,7 +1,7 @@
 """Which of torch's operators multiply matrices: the one list of heavy work.
 
 It can go with the first torch that tags such operators. None does, through 2.16. The nodes of
-`PRODUCTS` are those that csrc/formulas.h splits, which a test checks.
+`PRODUCTS` are those that csrc/nodes/formulas.h splits, which a test checks.
 """
 
 import re

@@ -1,8 +1,8 @@
 // The bridge's entry points. This is the only translation unit, so torch's
 // headers are compiled once.
-#include "modes.h"
+#include "base/modes.h"
+#include "nodes/work.h"
 #include "runner.h"
-#include "work.h"
 
 namespace stagegrad {
 namespace {

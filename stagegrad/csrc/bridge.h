@@ -18,7 +18,7 @@ using Handle = uintptr_t;
 enum Trait : uint32_t {
   LEAF = 1 << 0,      // an AccumulateGrad
   BUILTIN = 1 << 1,   // generated from torch's derivative formulas
-  HEAVY = 1 << 2,     // a matmul or convolution: see formulas.h
+  HEAVY = 1 << 2,     // a matmul or convolution: see nodes/formulas.h
   STATELESS = 1 << 3, // has one edge and saves no tensor: needs no graph task
   PYTHON = 1 << 4,    // an autograd.Function
   WRAPS_PYTHON = 1 << 5,   // an autograd.Function applied in place to a view
@@ -81,9 +81,9 @@ inline void prefetch(Handle node) noexcept {
 struct Settings {
   bool retain_graph;
   bool create_graph;
-  bool guarded; // false where the pass must do no more than torch's does
-  PyObject*
-      deferral; // makes the object that parts a TWO_PART node: see regions.h
+  bool guarded;       // false where the pass must do no more than torch's does
+  PyObject* deferral; // makes the object that parts a TWO_PART node: see
+                      // split/regions.h
   PyObject* subclasses;     // the module _torch/subclasses.py
   PyObject* hidden_tensors; // the function of _torch/checkpoints.py
   PyObject* plain_product;  // the function of _engine/functions.py
@@ -154,8 +154,8 @@ public:
   virtual void run_tensor_hooks(Handle node, int32_t first_slot,
                                 bool retain_grad) = 0;
 
-  // Guards: see writers.h, unread.h and nested.h. `watch_saved` returns what
-  // `hides_saved` would.
+  // Guards: see held/writers.h, held/unread.h and exec/nested.h. `watch_saved`
+  // returns what `hides_saved` would.
   virtual void add_writer(Handle node) = 0;
   virtual bool watch_saved(Handle node, int32_t until) = 0;
   virtual void watch_leaf(Handle node, int32_t stage) = 0;

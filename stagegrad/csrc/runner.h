@@ -2,16 +2,16 @@
 // that torch's engine keeps.
 #pragma once
 
-#include "anomalies.h"
-#include "matmuls.h"
-#include "nested.h"
-#include "regions.h"
-#include "splittables.h"
-#include "task.h"
-#include "twins.h"
-#include "unread.h"
-#include "validation.h"
-#include "writers.h"
+#include "exec/anomalies.h"
+#include "exec/nested.h"
+#include "exec/task.h"
+#include "exec/validation.h"
+#include "held/unread.h"
+#include "held/writers.h"
+#include "split/matmuls.h"
+#include "split/regions.h"
+#include "split/splittables.h"
+#include "split/twins.h"
 
 namespace stagegrad {
 

@@ -118,7 +118,7 @@ def test_each_way_to_write_a_weight_gradient_waits(name):
 
 
 def test_the_bridge_knows_the_heavy_operators():
-    source = (Path(stagegrad.__file__).parent / "csrc" / "operators.h").read_text()
+    source = (Path(stagegrad.__file__).parent / "csrc/tape/operators.h").read_text()
     known = set(re.findall(r'\{"(\w+)", \w+(?:<.*>)?\},', source))
     heavy = {name for product in operators.PRODUCTS for name in product.operators}
     composite, light = {"linear", "matmul"}, {"mv", "addmv", "_sparse_addmm", "_trilinear"}

@@ -1,4 +1,4 @@
-"""Each matmul and convolution node in csrc/formulas.h really splits.
+"""Each matmul and convolution node in csrc/nodes/formulas.h really splits.
 
 A node whose class torch has renamed or given a new field would run whole, with no error.
 """
@@ -177,7 +177,7 @@ def test_operand_may_change_once_only_its_own_gradient_remains(case):
 
 
 def test_every_formula_has_a_case():
-    header = Path(__file__).parents[2] / "stagegrad" / "csrc" / "formulas.h"
+    header = Path(__file__).parents[2] / "stagegrad" / "csrc" / "nodes" / "formulas.h"
     split = set(re.findall(r"nodes::(\w+)", header.read_text()))
     assert split == {case[0] for case in CASES}
     assert split == {node for product in PRODUCTS for node in product.nodes}

@@ -82,7 +82,7 @@ def test_compiler_is_checked_first(build, monkeypatch, compiler, message):
 
 def test_bridge_is_recompiled_only_when_its_own_sources_change(build, monkeypatch, tmp_path):
     package = tmp_path / "stagegrad"
-    (package / "csrc").mkdir(parents=True)
+    (package / "csrc" / "base").mkdir(parents=True)
     monkeypatch.chdir(tmp_path)
     extensions, found = build("extensions"), build("user_torch").find()
     compiler = extensions.compiler_for(found)
@@ -94,7 +94,7 @@ def test_bridge_is_recompiled_only_when_its_own_sources_change(build, monkeypatc
 
     first = compiled_after_writing("csrc/bridge.cpp", "int a;")
     assert compiled_after_writing("_core.pyx", "pass") == first
-    assert compiled_after_writing("csrc/more.h", "int b;")[0] != first[0]
+    assert compiled_after_writing("csrc/base/more.h", "int b;")[0] != first[0]
 
 
 def test_sdist_has_all_that_a_build_needs(tmp_path):
@@ -106,7 +106,8 @@ def test_sdist_has_all_that_a_build_needs(tmp_path):
     patterns = [
         "_build/*.py",
         "stagegrad/**/*.p[xy][dxi]",
-        "stagegrad/csrc/*",
+        "stagegrad/csrc/*.*",
+        "stagegrad/csrc/*/*",
         "setup.py",
         "LICENSE",
     ]
