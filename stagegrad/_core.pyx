@@ -10,7 +10,7 @@ from stagegrad._native cimport bridge as cpp
 from stagegrad._native.arena cimport (
     ACCUMULATE,
     HOOKS_ONLY,
-    HURRIED,
+    RUNS_EARLY,
     IDLE,
     NEVER,
     NO_SPLITTER,
@@ -30,7 +30,7 @@ from stagegrad._native.heap cimport Entry, Heap, pop, push
 from stagegrad._native.inspection cimport CLOSED, DISCOVERED, PAUSED, RUNNING, cell_of
 from stagegrad._native.labels cimport Labels, covered_by_run, feeds, heed_hooks
 from stagegrad._native.planner cimport Planner, as_tensor
-from stagegrad._native.thrift cimport IN_TURN, Thrift, count_held_bytes
+from stagegrad._native.hold_limit cimport IN_TURN, HoldLimiter, count_held_bytes
 
 from stagegrad._native.arena import BYTE, ENTRY
 
@@ -86,7 +86,7 @@ cdef class Backward(Planner):
     cdef Arena due_arena
     cdef Arena wants
 
-    cdef Thrift thrift  # only while the first stage minds its memory
+    cdef HoldLimiter limiter  # only while the first stage minds its memory
     cdef object hold_limit
     cdef bint accumulates_early
     cdef bint counts_bytes
@@ -104,11 +104,11 @@ cdef class Backward(Planner):
     cdef object trace  # (event, node name), or None
 
     def __cinit__(self, options, deferral, subclasses, hidden_tensors, plain_product):
-        self.stands_in = options.stands_in
+        self.mimics_torch = options.mimics_torch
         cdef cpp.Settings settings = cpp.Settings(
             options.retain_graph,
             options.create_graph,
-            not self.stands_in,
+            not self.mimics_torch,
             <PyObject*>deferral,
             <PyObject*>subclasses,
             <PyObject*>hidden_tensors,
@@ -196,7 +196,7 @@ cdef class Backward(Planner):
             return self._collect(first_target) if collect else []
         except StopIteration as error:
             final = True
-            if self.stands_in:
+            if self.mimics_torch:
                 raise
             # It would end the caller's loop as if all had gone well (PEP 479).
             raise RuntimeError("a backward or a hook raised StopIteration") from error
@@ -217,7 +217,7 @@ cdef class Backward(Planner):
         cdef bint hides = leaves_work and self._watch_saved()
         if leaves_work and (self.hold_limit is not None or self.accumulates_early):
             with gil:
-                self._begin_thrift()
+                self._begin_limiting()
         while self.waiting.size and self.waiting.entries[0].major <= <uint64_t>self.horizon:
             self._push(pop(&self.waiting))
         self.always_in_task = self.bridge.stage_needs_task() or self.around is not None
@@ -227,9 +227,9 @@ cdef class Backward(Planner):
             self.horizon == self.labels.stage_count - 1 and self.bridge.has_callbacks()
         ):
             self.bridge.run_in_task(drain_in_task, <void*>self, self.allow_reentrant)
-        if self.thrift is not None:
+        if self.limiter is not None:
             with gil:
-                self._end_thrift()
+                self._end_limiting()
         if hides:
             with gil:
                 for index, stage in self.labels.leaves_under_checkpoints():
@@ -263,8 +263,8 @@ cdef class Backward(Planner):
         cdef NodeState* node
         cdef uint32_t hooks
         while True:
-            if self.thrift is not None:
-                self.thrift.keep_to_limit()
+            if self.limiter is not None:
+                self.limiter.keep_to_limit()
             if not self.due.size:
                 break
             node = &self.graph.nodes[self.due.entries[0].node]
@@ -309,8 +309,8 @@ cdef class Backward(Planner):
         cdef int32_t next_stage = NEVER
         cdef int32_t i, stage, through
         cdef Run run
-        if first and self.thrift is not None:
-            self.thrift.note_first_run(node)
+        if first and self.limiter is not None:
+            self.limiter.note_first_run(node)
         heed_hooks(node, hooks)
         through = covered_by_run(node, self.horizon)
         for i in range(node.edge_count):
@@ -320,7 +320,7 @@ cdef class Backward(Planner):
             elif stage > through:
                 wants[i] = cpp.LATER
                 next_stage = min(next_stage, stage)
-            elif self.fuse and stage > 0 and (stage <= self.horizon or node.whole == HURRIED):
+            elif self.fuse and stage > 0 and (stage <= self.horizon or node.whole == RUNS_EARLY):
                 wants[i] = cpp.NOW_OR_FUSED
             else:
                 wants[i] = cpp.NOW
@@ -422,7 +422,7 @@ cdef class Backward(Planner):
         cdef NodeState* node = &self.graph.nodes[index]
         if node.stage <= self.horizon:
             push(&self.due, IN_TURN, node.turn, index)
-        elif self.thrift is None or not self.thrift.take(index):
+        elif self.limiter is None or not self.limiter.take(index):
             push(&self.waiting, node.stage, node.turn, index)
         return 0
 
@@ -480,21 +480,23 @@ cdef class Backward(Planner):
 
     # ---- Memory
 
-    cdef int _begin_thrift(self) except -1:
-        self.thrift = Thrift(self.graph, self.hold_limit, self.accumulates_early, self.make_room)
-        self.thrift.due = &self.due
-        if self.thrift.has_limit:
+    cdef int _begin_limiting(self) except -1:
+        self.limiter = HoldLimiter(
+            self.graph, self.hold_limit, self.accumulates_early, self.make_room
+        )
+        self.limiter.due = &self.due
+        if self.limiter.has_limit:
             self._count_bytes()
-        # Those that the thrift does not take go back on the heap.
+        # Those that the limiter does not take go back on the heap.
         for index in [pop(&self.waiting) for _ in range(self.waiting.size)]:
             self._push(index)
         return 0
 
-    cdef int _end_thrift(self) except -1:
-        cdef Thrift thrift = self.thrift
-        self.thrift = None
-        while thrift.spare.size:
-            self._push(pop(&thrift.spare))
+    cdef int _end_limiting(self) except -1:
+        cdef HoldLimiter limiter = self.limiter
+        self.limiter = None
+        while limiter.candidates.size:
+            self._push(pop(&limiter.candidates))
         return 0
 
     cdef int _count_bytes(self) except -1:
@@ -525,7 +527,7 @@ cdef class Backward(Planner):
             self._move(PAUSED if self.state == RUNNING else self.state, CLOSED)
             self._free_bridge()
             self.around = self.trace = self.make_room = self.on_nested_pass = None
-            self.graph = self.labels = self.thrift = None
+            self.graph = self.labels = self.limiter = None
             self.waiting_arena = self.due_arena = self.wants = None
 
     cdef void _free_bridge(self) noexcept:

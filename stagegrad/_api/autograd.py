@@ -100,7 +100,7 @@ def grad(
             _warn_deprecated("only_inputs is deprecated and ignored: use backward() to accumulate")
         targets = _inputs(inputs if isinstance(inputs, Mapping) else ends)
         retain, create = graph_flags(retain_graph, create_graph)
-        options = Options(retain_graph=retain, create_graph=create, stands_in=True)
+        options = Options(retain_graph=retain, create_graph=create, mimics_torch=True)
         roots = _scalar_roots(starts, grad_outputs, "outputs", "grad_outputs")
         found = (_run_batched if is_grads_batched else _run)(roots, targets, options)
         gradients = _fill_in(found, targets, options, bool(allow_unused), materialize_grads)
@@ -200,7 +200,7 @@ def backward(
         retain_graph=retain,
         create_graph=create,
         allow_reentrant=inputs is None,
-        stands_in=True,
+        mimics_torch=True,
     )
     for target in targets.endpoints:
         if isinstance(target, Tensor) and not target.is_leaf:

@@ -22,7 +22,7 @@ class Rule(NamedTuple):
 
     traits: int  # the Trait bits of csrc/bridge.h
     reason: Reason | None = None  # why they run whole, or None if they split
-    writes: bool = True  # whether its kernels may write unseen: see csrc/held/writers.h
+    writes: bool = True  # whether its kernels may write unseen: see csrc/held/write_guard.h
     veto: Callable[[Any], Reason | None] | None = None  # from a node's `ctx`, why it runs whole
     # The dtype of `mm` of two tensor subclasses, if that is known to give a plain tensor.
     plain_product: Callable[[torch.Tensor, torch.Tensor], torch.dtype | None] | None = None

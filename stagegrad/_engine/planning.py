@@ -25,7 +25,7 @@ def plan(roots: Roots, targets: Targets, options: Options, driver: Driver | None
             grad_buffers.answer_in_stages()
             if backward.traits & core.DEFERS:
                 dispatch.let_higher_order_operators_pass_tapes()
-        if not options.stands_in:
+        if not options.mimics_torch:
             optimizers.watch_steps()
             backward.on_nested_pass = NestedPassGuard(planned.observers)
             if options.fills_grads:

@@ -75,7 +75,7 @@ def uncut_region(why: str) -> Reason:
 
 _SPLIT_BY_HAND = "make it honour ctx.needs_input_grad, and declare it @stagegrad.splittable"
 
-# By the causes of csrc/tape/early.h. The braces stand for the operator to blame.
+# By the causes of csrc/tape/causes.h. The braces stand for the operator to blame.
 _EARLY = {
     "used": Reason(
         "its backward passes a matmul's result to {}, so that matmul runs at once",

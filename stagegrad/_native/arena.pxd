@@ -27,7 +27,7 @@ cdef enum Whole:
     NO_SPLITTER  # it has none of the traits that this pass splits
     POST_HOOKED  # a post-hook must see them all at once
     STARTS_LATE  # its first run is in a weight pass, where nobody waits for it
-    HURRIED  # it runs ahead of its stage, to free memory
+    RUNS_EARLY  # it runs ahead of its stage, to free memory
 
 
 cdef enum Role:

@@ -83,7 +83,7 @@ cdef class Planner(Inspectable):
                     role = ACCUMULATE if accumulate else role
                 else:
                     depth = self.bridge.describe(node.handle).topological_nr
-                    if accumulate and self.stands_in and depth:
+                    if accumulate and self.mimics_torch and depth:
                         role = VISIT
                         depth -= 1  # a node that runs needs its edges
                     self.floor = min(self.floor, depth)
@@ -111,12 +111,12 @@ cdef class Planner(Inspectable):
         self.labels.latest_split = 0 if stage_each else NEVER
         if rest:
             self.labels.add_other_leaves(ACCUMULATE if accumulate else CAPTURE, stage_each)
-        self._vet_nodes()
-        if self.stands_in or self._has_hooked_target():
+        self._classify_nodes()
+        if self.mimics_torch or self._has_hooked_target():
             self.labels.want_siblings()
         return self.labels.label()
 
-    cdef int _vet_nodes(self) except -1 nogil:
+    cdef int _classify_nodes(self) except -1 nogil:
         """Tell the bridge of custom nodes, and ask it which may not run twice."""
         cdef bint splits_all = self.labels.split_traits & cpp.BUILTIN
         cdef NodeState* node

@@ -1,7 +1,7 @@
 // The bridge's entry points. This is the only translation unit, so torch's
 // headers are compiled once.
 #include "base/modes.h"
-#include "nodes/work.h"
+#include "nodes/flops.h"
 #include "runner.h"
 
 namespace stagegrad {
@@ -71,11 +71,11 @@ public:
   }
 
   PyObject* wrap_node(Handle node) noexcept override {
-    return to_python([&] { return Views::of(node_at(node)); });
+    return to_python([&] { return PythonViews::of(node_at(node)); });
   }
 
   PyObject* wrap_function(Handle node) noexcept override {
-    return to_python([&] { return Views::of(unwrapped(node_at(node))); });
+    return to_python([&] { return PythonViews::of(unwrapped(node_at(node))); });
   }
 
   PyObject* wrap_leaf(Handle node) noexcept override {
@@ -162,7 +162,7 @@ public:
     } else if (seed.is_inference()) {
       seed = shelf_.copy(seed); // it has no version to watch
     } else if (may_be_reused) {
-      runner_.writers.mark_seed(seed);
+      runner_.write_guard.mark_seed(seed);
     }
     if (!already_fits(seed, slot)) {
       autograd::validate_outputs(
@@ -187,7 +187,7 @@ public:
       runner_.begin_stage();
       leaves_.check_through(horizon);
       call_body(body, argument);
-      runner_.writers.end_stage();
+      runner_.write_guard.end_stage();
       streams_.join();
     } catch (...) {
       warnings.set_in_exception();
@@ -237,10 +237,12 @@ public:
     runner_.run_tensor_hooks(node_at(node), first_slot, retain_grad);
   }
 
-  void add_writer(Handle node) override { runner_.writers.add(node_at(node)); }
+  void add_writer(Handle node) override {
+    runner_.write_guard.add(node_at(node));
+  }
 
   bool watch_saved(Handle node, int32_t until) override {
-    return runner_.unread.watch(node_at(node), until);
+    return runner_.saved_guard.watch(node_at(node), until);
   }
 
   void watch_leaf(Handle node, int32_t stage) override {
@@ -248,7 +250,7 @@ public:
   }
 
   void release_weight(Handle leaf) override {
-    runner_.writers.release_weight(variable_of(node_at(leaf)));
+    runner_.write_guard.release_weight(variable_of(node_at(leaf)));
   }
 
   bool ran_nested_pass() noexcept override { return !runner_.nested.empty(); }
@@ -265,16 +267,17 @@ public:
   }
 
   void count_held_bytes() override {
-    shelf_.ledger();
-    runner_.unread.exempt_parameters();
+    shelf_.byte_counter();
+    runner_.saved_guard.exempt_parameters();
   }
 
   void exempt_leaf(Handle node) override {
-    shelf_.for_parts(variable_of(node_at(node)),
-                     [&](const Tensor& part) { shelf_.ledger().exempt(part); });
+    shelf_.for_parts(variable_of(node_at(node)), [&](const Tensor& part) {
+      shelf_.byte_counter().exempt(part);
+    });
   }
 
-  int64_t held_bytes() override { return shelf_.ledger().total(); }
+  int64_t held_bytes() override { return shelf_.byte_counter().total(); }
 
   double bytes_held_for(Handle node) override {
     return shelf_.bytes_held_for(node_at(node));
@@ -300,7 +303,7 @@ public:
       return;
     }
     prepare_stream(handle);
-    if (runner_.writers.may_be_borrowed(gradient) ||
+    if (runner_.write_guard.may_be_borrowed(gradient) ||
         shelf_.may_overlap_deferred(gradient)) {
       const auto guard = streams_.enter(streams_.of(node));
       gradient = shelf_.copy(gradient);
@@ -328,7 +331,7 @@ private:
   Streams streams_;
   Task task_;
   Runner runner_;
-  UnreadLeaves leaves_;
+  CheckpointLeafGuard leaves_;
   InterruptPoll interrupts_;
 };
 

@@ -154,8 +154,8 @@ public:
   virtual void run_tensor_hooks(Handle node, int32_t first_slot,
                                 bool retain_grad) = 0;
 
-  // Guards: see held/writers.h, held/unread.h and exec/nested.h. `watch_saved`
-  // returns what `hides_saved` would.
+  // Guards: see held/write_guard.h, held/saved_guards.h and
+  // exec/nested_passes.h. `watch_saved` returns what `hides_saved` would.
   virtual void add_writer(Handle node) = 0;
   virtual bool watch_saved(Handle node, int32_t until) = 0;
   virtual void watch_leaf(Handle node, int32_t stage) = 0;

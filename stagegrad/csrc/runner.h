@@ -3,12 +3,12 @@
 #pragma once
 
 #include "exec/anomalies.h"
-#include "exec/nested.h"
+#include "exec/nested_passes.h"
 #include "exec/task.h"
 #include "exec/validation.h"
-#include "held/unread.h"
-#include "held/writers.h"
-#include "split/matmuls.h"
+#include "held/saved_guards.h"
+#include "held/write_guard.h"
+#include "split/deferred_matmuls.h"
 #include "split/regions.h"
 #include "split/splittables.h"
 #include "split/twins.h"
@@ -18,8 +18,8 @@ namespace stagegrad {
 class Runner {
 public:
   Runner(Shelf& shelf, Streams& streams, Task& task, const Settings& settings)
-      : writers(shelf, streams),
-        unread(shelf, writers, settings.hidden_tensors),
+      : write_guard(shelf, streams),
+        saved_guard(shelf, write_guard, settings.hidden_tensors),
         matmuls(shelf, streams, settings.plain_product), shelf_(shelf),
         streams_(streams), task_(task), retain_graph_(settings.retain_graph),
         is_guarded_(settings.guarded), twins_(shelf, streams, fusion),
@@ -109,9 +109,9 @@ public:
   NestedWatch::Nodes
       nested; // what a pass nested in it ran, if that filled a `.grad`
   Fusion fusion;
-  Writers writers;
-  UnreadTensors unread;
-  Matmuls matmuls;
+  WriteGuard write_guard;
+  SavedTensorGuard saved_guard;
+  DeferredMatmuls matmuls;
 
 private:
   static void announce(Node& node, at::RecordFunction& event) {
@@ -157,7 +157,7 @@ private:
   // See Note [Deferred tensors].
   void lend_inputs() {
     for (Tensor& input : inputs_) {
-      writers.lend(input);
+      write_guard.lend(input);
     }
   }
 
@@ -167,10 +167,10 @@ private:
     if (!is_guarded_) {
       return call();
     }
-    writers.before_hooks();
-    const Writers::Storages given = writers.storages_of(gradients);
+    write_guard.before_hooks();
+    const WriteGuard::Storages given = write_guard.storages_of(gradients);
     call();
-    writers.mark_buffers(gradients, given);
+    write_guard.mark_buffers(gradients, given);
   }
 
   // By index, because a hook may register another.
@@ -217,7 +217,7 @@ private:
     Splitter* splitter = splitter_for(run.traits);
     splitter = splitter && splitter->takes(run) ? splitter : nullptr;
     const bool done_with_node =
-        splitter && splitter->habits.reads_node_once ? run.first : run.last;
+        splitter && splitter->properties.reads_node_once ? run.first : run.last;
     const bool release = done_with_node && !retain_graph_;
     task_.set_keep_graph(!release);
     if (release) {
@@ -232,17 +232,17 @@ private:
     const bool is_taped = splitter == &matmuls;
     const bool writes =
         is_guarded_ && (run.traits & WRITES) && (run.first || !is_taped);
-    const Writers::Storages given =
-        writes ? writers.storages_of(inputs_) : Writers::Storages();
+    const WriteGuard::Storages given =
+        writes ? write_guard.storages_of(inputs_) : WriteGuard::Storages();
     const int32_t first_new_cell = shelf_.size();
     const bool seeks_anomalies = autograd::AnomalyMode::is_enabled();
     const uint64_t first_new_node =
         seeks_anomalies ? at::sequence_number::peek() : 0;
     if (is_taped &&
         run.first) { // so that it can tell saved tensors from others
-      unread.unpack_hooked(node, /*until=*/-1);
+      saved_guard.unpack_hooked(node, /*until=*/-1);
     }
-    if (writes || (run.traits & SPLITTABLE) || unread.has(node)) {
+    if (writes || (run.traits & SPLITTABLE) || saved_guard.has(node)) {
       compute_with_stand_ins(run, node, splitter, writes);
     } else {
       compute(run, node, splitter);
@@ -252,15 +252,15 @@ private:
       run.last = true;
     }
     if (done_with_node) {
-      unread.forget(node);
+      saved_guard.forget(node);
       if (!run.last) {
-        writers.note_operands(node, first_new_cell);
+        write_guard.note_operands(node, first_new_cell);
       }
     } else if (run.first && !(run.traits & LEAF)) {
-      unread.watch(node, run.last_stage);
+      saved_guard.watch(node, run.last_stage);
     }
     if (!run.last && !(run.traits & LEAF) &&
-        (!splitter || splitter->habits.rereads_gradients)) {
+        (!splitter || splitter->properties.rereads_gradients)) {
       stow(node, run.first_slot, run.last_stage);
     }
     inputs_.clear();
@@ -279,7 +279,7 @@ private:
       node.release_variables();
     }
     if (writes) {
-      writers.mark_buffers(outputs, given);
+      write_guard.mark_buffers(outputs, given);
     }
     if (seeks_anomalies) {
       adopt_new_nodes(node, outputs, first_new_node);
@@ -317,14 +317,14 @@ private:
                                  shelf_.may_defer_some();
     if (run.first && splitter != &matmuls &&
         (may_write_saved || (is_splittable && !run.last))) {
-      unread.unpack_hooked(node, run.last ? -1 : run.last_stage);
+      saved_guard.unpack_hooked(node, run.last ? -1 : run.last_stage);
     }
-    std::optional<UnreadTensors::StandIns> stand_ins;
-    if (unread.has(node)) {
-      stand_ins.emplace(unread, node, may_write_saved);
+    std::optional<SavedTensorGuard::StandIns> stand_ins;
+    if (saved_guard.has(node)) {
+      stand_ins.emplace(saved_guard, node, may_write_saved);
     }
     if (writes) {
-      writers.before_node(node, may_write_saved);
+      write_guard.before_node(node, may_write_saved);
     }
     compute(run, node, splitter);
   }

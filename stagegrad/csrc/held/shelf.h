@@ -12,7 +12,7 @@
 
 #include <unordered_map>
 
-#include "held/ledger.h"
+#include "held/byte_counter.h"
 
 namespace stagegrad {
 
@@ -67,7 +67,7 @@ public:
       cell.bytes = bytes_now(cell);
       deferred_.push_back(index);
       latest_ = std::max(latest_, until);
-      if (C10_UNLIKELY(ledger_.has_value())) {
+      if (C10_UNLIKELY(byte_counter_.has_value())) {
         count(index);
       }
     }
@@ -183,17 +183,17 @@ public:
   }
 
   // From now on, keep count of what waits for a stage after the first.
-  Ledger& ledger() {
-    if (!ledger_) {
-      ledger_.emplace();
+  ByteCounter& byte_counter() {
+    if (!byte_counter_) {
+      byte_counter_.emplace();
       for (const int32_t index : deferred_) {
         count(index);
       }
     }
-    return *ledger_;
+    return *byte_counter_;
   }
 
-  bool has_ledger() const { return ledger_.has_value(); }
+  bool counts_bytes() const { return byte_counter_.has_value(); }
 
   // About what would be freed if the node ran now.
   double bytes_held_for(const Node& reader) {
@@ -203,7 +203,7 @@ public:
     cells.erase(std::unique(cells.begin(), cells.end()), cells.end());
     for (const int32_t index : cells) {
       for (const Tensor& part : parts_in(index)) {
-        bytes += cells_[index].is_counted ? ledger_->share_of(part) : 0;
+        bytes += cells_[index].is_counted ? byte_counter_->share_of(part) : 0;
       }
     }
     return bytes;
@@ -218,7 +218,7 @@ private:
     int64_t bytes = 0;
     Node* reader = nullptr;
     std::unique_ptr<Tensors> parts; // null for a plain tensor
-    bool is_counted = false;        // in the ledger
+    bool is_counted = false;        // by the byte counter
     Tensor
         source; // what `tensor` began as an alias of, if a node still has that
   };
@@ -250,7 +250,7 @@ private:
       cell.is_counted = true;
       by_reader_[cell.reader].push_back(index);
       for (const Tensor& part : parts_in(cell)) {
-        ledger_->add(part);
+        byte_counter_->add(part);
       }
     }
   }
@@ -259,7 +259,7 @@ private:
     if (C10_UNLIKELY(cell.is_counted)) {
       cell.is_counted = false;
       for (const Tensor& part : parts_in(cell)) {
-        ledger_->remove(part);
+        byte_counter_->remove(part);
       }
     }
   }
@@ -290,7 +290,7 @@ private:
   std::vector<int32_t> deferred_; // each cell that was deferred, in order
   size_t indexed_ = 0;            // how much of it `by_storage_` has seen
   std::unordered_map<const c10::StorageImpl*, std::vector<int32_t>> by_storage_;
-  std::optional<Ledger> ledger_;
+  std::optional<ByteCounter> byte_counter_;
   std::unordered_map<const Node*, std::vector<int32_t>>
       by_reader_;        // counted cells
   int32_t horizon_ = -1; // the last stage that is running or has run

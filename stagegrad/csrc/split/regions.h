@@ -31,7 +31,7 @@ public:
     } else if (!second_part_waits) {
       discard(region);
     }
-    trade_with_shelf(run, outputs);
+    store_or_fetch_outputs(run, outputs);
     if (run.last) {
       regions_.erase(&node);
     }

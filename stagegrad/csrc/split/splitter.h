@@ -11,7 +11,7 @@ namespace stagegrad {
 
 class Splitter {
 public:
-  struct Habits {
+  struct Properties {
     // The node's own saved tensors may be released after its first run.
     bool reads_node_once;
     // The incoming gradients must wait on the shelf for the later runs.
@@ -23,7 +23,7 @@ public:
     OperandUse use;
   };
 
-  explicit Splitter(Habits habits) : habits(habits) {}
+  explicit Splitter(Properties properties) : properties(properties) {}
   virtual ~Splitter() = default;
 
   // False if the runner should just call the node. Later runs are all taken.
@@ -38,7 +38,7 @@ public:
   virtual std::vector<HeldOperand> operands(Node& node,
                                             int32_t stash) const = 0;
 
-  const Habits habits;
+  const Properties properties;
 };
 
 inline bool skips_an_edge(const Run& run) {

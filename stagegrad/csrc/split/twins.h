@@ -3,7 +3,7 @@
 
 #include "base/dispatch.h"
 #include "held/shelf.h"
-#include "nodes/saved.h"
+#include "nodes/saved_list.h"
 #include "split/fusion.h"
 #include "split/shortcuts.h"
 #include "split/splitter.h"

@@ -1,5 +1,5 @@
 // What the splitters share whose nodes run once, and leave placeholders for a
-// second part: split/regions.h and split/matmuls.h.
+// second part: split/regions.h and split/deferred_matmuls.h.
 #pragma once
 
 #include "held/shelf.h"
@@ -22,7 +22,7 @@ protected:
   // An output that is ready before it is due waits in its edge's cell. Those
   // cells come first in the node's stash, and the second part's operands
   // follow.
-  void trade_with_shelf(const Run& run, Tensors& outputs) {
+  void store_or_fetch_outputs(const Run& run, Tensors& outputs) {
     Node& node = node_at(run.node);
     for (size_t edge = 0; edge < outputs.size(); ++edge) {
       const int32_t cell = *run.stash + edge;

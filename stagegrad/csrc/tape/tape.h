@@ -13,9 +13,9 @@
 #pragma once
 
 #include "held/shelf.h"
-#include "tape/early.h"
+#include "tape/causes.h"
+#include "tape/matmul_context.h"
 #include "tape/placeholders.h"
-#include "tape/surroundings.h"
 
 namespace stagegrad {
 
@@ -27,7 +27,7 @@ public:
       const Tensor&, const Tensor&)>;
 
   Tape(const Shelf& shelf, OptionalStream stream, PlainProduct plain_product)
-      : shelf_(shelf), surroundings_(stream),
+      : shelf_(shelf), context_(stream),
         plain_product_(std::move(plain_product)) {}
 
   // Calls `backward` with the tape open. After an error, whatever the
@@ -64,15 +64,16 @@ public:
     }
     // Compiled code moves the version first, and takes its pointer after that.
     refuse_changed(call, /*by_version=*/!kStorageHooks<c10::StorageImpl>);
-    surroundings_.restore_for([&] {
+    context_.restore_for([&] {
       const c10::impl::ExcludeDispatchKeyGuard unseen(kKey);
       const Tensors operands = call.operands;
       const auto rewatch = c10::make_scope_exit([&] { watch_again(operands); });
       call.make();
     });
-    const EarlyProducts::Set sources = early.ran(call.product, cause);
-    call.for_results(
-        [&](const void* storage) { early.set_sources(storage, sources); });
+    const CauseTracker::Set sources = cause_tracker.ran(call.product, cause);
+    call.for_results([&](const void* storage) {
+      cause_tracker.set_sources(storage, sources);
+    });
   }
 
   // The calls that something still refers to, and that have not been made.
@@ -103,7 +104,7 @@ public:
     stop();
   }
 
-  EarlyProducts early;
+  CauseTracker cause_tracker;
 
 private:
   using Kind = OperatorKind;
@@ -241,7 +242,7 @@ private:
       return op.redispatchBoxed(keys, &stack);
     }
     const c10::impl::ExcludeDispatchKeyGuard unseen(kKey);
-    EarlyProducts::Set sources = 0;
+    CauseTracker::Set sources = 0;
     Tensors touched;
     {
       const Lock lock(mutex_);
@@ -260,14 +261,14 @@ private:
         });
       }
       await_calls();
-      sources = early.sources_of(given);
+      sources = cause_tracker.sources_of(given);
       if (kind.role >= Kind::PRODUCT) {
-        const size_t product = early.add(sources);
+        const size_t product = cause_tracker.add(sources);
         const char* refusal = put_off_product(op, kind, given, stack, product);
         if (!refusal) {
           return;
         }
-        sources = early.ran(product, {refusal, op.schema().name()});
+        sources = cause_tracker.ran(product, {refusal, op.schema().name()});
       }
     }
     {
@@ -276,11 +277,11 @@ private:
       op.redispatchBoxed(keys, &stack);
     }
     const Lock lock(mutex_);
-    if (early.has_run_some()) {
-      early.set_sources(torch::jit::last(stack, op.schema().returns().size()),
-                        sources);
+    if (cause_tracker.has_run_some()) {
+      cause_tracker.set_sources(
+          torch::jit::last(stack, op.schema().returns().size()), sources);
       for (size_t i = 0; !kind.is_aten && i < touched.size(); ++i) {
-        early.set_sources(storage_of(touched[i]), sources);
+        cause_tracker.set_sources(storage_of(touched[i]), sources);
       }
     }
   }
@@ -324,9 +325,8 @@ private:
   bool put_off_cast(const c10::OperatorHandle& op, const Kind& kind,
                     Arguments given, Stack& stack) {
     const Call* source = plain_call_of(given[0].toTensor());
-    const auto forecast = source && surroundings_.are_unchanged()
-                              ? kind.forecast(given)
-                              : std::nullopt;
+    const auto forecast =
+        source && context_.is_unchanged() ? kind.forecast(given) : std::nullopt;
     if (!forecast || given[0].toTensor().numel() == 0) {
       return false;
     }
@@ -356,8 +356,7 @@ private:
     if (!has_ordinary_storages(device)) {
       return causes::kOperands;
     }
-    if (needs_history || !surroundings_.are_unchanged() ||
-        !surroundings_.cover(device)) {
+    if (needs_history || !context_.is_unchanged() || !context_.covers(device)) {
       return causes::kContext;
     }
     const auto forecast =
@@ -394,7 +393,7 @@ private:
     if (mask[0]) {
       const auto call = std::make_shared<Call>(op, given, for_input.flops);
       call->set_argument(kMask, c10::List<bool>({true, false, false}));
-      enlist(call, early.add(early.sources_of(given)));
+      enlist(call, cause_tracker.add(cause_tracker.sources_of(given)));
       results[0] = call->promise(0, for_input.result, input.device());
     }
     if (mask[1]) {
@@ -569,13 +568,13 @@ private:
   }
 
   void await_calls() const {
-    if (early.has_run_some()) {
-      surroundings_.await_stream();
+    if (cause_tracker.has_run_some()) {
+      context_.await_stream();
     }
   }
 
   const Shelf& shelf_;
-  const Surroundings surroundings_;
+  const MatmulContext context_;
   const PlainProduct plain_product_;
   std::recursive_mutex mutex_;
   bool is_open_ = false;

@@ -28,7 +28,7 @@ struct Cause {
   std::string culprit;        // the name of an operator, if one is to blame
 };
 
-class EarlyProducts {
+class CauseTracker {
 public:
   using Set = uint64_t; // a bit per product; the last stands for all the rest
 

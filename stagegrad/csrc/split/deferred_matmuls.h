@@ -6,20 +6,20 @@
 #pragma once
 
 #include "held/copies.h"
-#include "nodes/saved.h"
+#include "nodes/saved_list.h"
 #include "split/two_parts.h"
 #include "tape/tape.h"
 
 namespace stagegrad {
 
-class Matmuls final : public TwoParts {
+class DeferredMatmuls final : public TwoParts {
 public:
   struct Outcome {
     Cause cause; // why some of its later work ran in the first run
     std::vector<double> flops; // that wait, per edge
   };
 
-  Matmuls(Shelf& shelf, Streams& streams, PyObject* plain_product)
+  DeferredMatmuls(Shelf& shelf, Streams& streams, PyObject* plain_product)
       : TwoParts(shelf), streams_(streams),
         plain_product_(Py_NewRef(plain_product)) {}
 
@@ -40,7 +40,7 @@ public:
         fill(outputs[edge], promised.first_cell);
       }
     }
-    trade_with_shelf(run, outputs);
+    store_or_fetch_outputs(run, outputs);
     if (run.last) {
       waiting_.erase(found);
     }
@@ -89,7 +89,7 @@ private:
     const bool some_wait =
         std::any_of(outputs.begin(), outputs.end(), Placeholder::call_of);
     Outcome& outcome = outcomes_[&node];
-    outcome = {find_cause(run, tape->early, outputs, some_wait),
+    outcome = {find_cause(run, tape->cause_tracker, outputs, some_wait),
                std::vector<double>(outputs.size())};
     if (some_wait) {
       shelve(run, given, outputs, outcome);
@@ -143,12 +143,12 @@ private:
     return source ? product_of(*source) : call;
   }
 
-  static Cause find_cause(const Run& run, const EarlyProducts& early,
+  static Cause find_cause(const Run& run, const CauseTracker& cause_tracker,
                           const Tensors& outputs, bool some_wait) {
-    EarlyProducts::Set due = 0, later = 0;
+    CauseTracker::Set due = 0, later = 0;
     bool has_later_matrix = false;
     for (size_t edge = 0; edge < outputs.size(); ++edge) {
-      const auto sources = early.sources_of(outputs[edge]);
+      const auto sources = cause_tracker.sources_of(outputs[edge]);
       if (run.wants[edge] >= NOW) {
         due |= sources;
       } else if (run.wants[edge] == LATER) {
@@ -156,12 +156,12 @@ private:
         has_later_matrix |= is_matrix(node_at(run.node).next_edge(edge));
       }
     }
-    Cause cause = early.cause_among(later & ~due);
+    Cause cause = cause_tracker.cause_among(later & ~due);
     if (cause.kind || some_wait || !has_later_matrix || later) {
       return cause;
     }
     // The weight's gradient went somewhere else, or came from another kernel.
-    cause = early.cause_among(~due);
+    cause = cause_tracker.cause_among(~due);
     return cause.kind ? cause : Cause{causes::kUnseen};
   }
 
@@ -221,7 +221,7 @@ private:
 
   // ---- Operands that others can reach
   //
-  // The shelf and the writers' guards look after an incoming gradient and a
+  // The shelf and the write guard look after an incoming gradient and a
   // saved activation, as for any matmul. Anything else may be a workspace that
   // the next layer overwrites, unless nothing else refers to it.
 

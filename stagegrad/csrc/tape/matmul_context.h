@@ -22,11 +22,11 @@ inline auto kernel_switches() {
       context.deterministicCuDNN(), context.deterministicAlgorithms());
 }
 
-class Surroundings {
+class MatmulContext {
 public:
-  explicit Surroundings(OptionalStream stream) : stream_(stream) {}
+  explicit MatmulContext(OptionalStream stream) : stream_(stream) {}
 
-  bool are_unchanged() const {
+  bool is_unchanged() const {
     return c10::impl::TorchDispatchModeTLS::stack_len() == mode_count_ &&
            !c10::InferenceMode::is_enabled() && !in_dual_level() &&
            (!stream_ || current_stream() == *stream_) &&
@@ -34,7 +34,7 @@ public:
   }
 
   // Whether work on this device is ordered with the node's.
-  bool cover(c10::Device device) const {
+  bool covers(c10::Device device) const {
     return device.is_cpu() || (stream_ && stream_->device() == device);
   }
 

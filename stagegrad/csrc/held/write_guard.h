@@ -13,15 +13,16 @@
 #pragma once
 
 #include "held/copies.h"
-#include "nodes/saved.h"
+#include "nodes/saved_list.h"
 
 namespace stagegrad {
 
-class Writers {
+class WriteGuard {
 public:
   using Storages = c10::SmallVector<const c10::StorageImpl*, 4>;
 
-  Writers(Shelf& shelf, Streams& streams) : shelf_(shelf), streams_(streams) {}
+  WriteGuard(Shelf& shelf, Streams& streams)
+      : shelf_(shelf), streams_(streams) {}
 
   void add(const Node& writer) { forward_results_[&writer]; }
 
@@ -172,7 +173,7 @@ private:
     std::unordered_map<const c10::StorageImpl*,
                        c10::weak_intrusive_ptr<c10::StorageImpl>>
         storages;
-    size_t vetted = 0; // how many of the shelf's deferrals have been looked at
+    size_t checked = 0; // how many of the shelf's deferrals have been looked at
   };
 
   std::vector<int32_t> cells_in(const c10::StorageImpl* storage) {
@@ -184,9 +185,9 @@ private:
       return;
     }
     Copier copier(shelf_, streams_);
-    for (const size_t end = shelf_.deferrals().size(); marked.vetted < end;
-         ++marked.vetted) {
-      const int32_t cell = shelf_.deferrals()[marked.vetted];
+    for (const size_t end = shelf_.deferrals().size(); marked.checked < end;
+         ++marked.checked) {
+      const int32_t cell = shelf_.deferrals()[marked.checked];
       const auto parts = shelf_.parts_in(cell);
       if (shelf_.is_deferred(cell) &&
           std::any_of(parts.begin(), parts.end(),
@@ -235,7 +236,7 @@ private:
 
   void copy_if_reachable(int32_t index) {
     const Tensor& operand = shelf_.peek(index);
-    if (!storage_of(operand) || vouched_.has(operand)) {
+    if (!storage_of(operand) || unreachable_.has(operand)) {
       return;
     }
     const std::vector<int32_t> cells = cells_in(storage_of(operand));
@@ -245,7 +246,7 @@ private:
         copier.copy(cell);
       }
     }
-    vouched_.mark(operand); // which is now its copy, if one was made
+    unreachable_.mark(operand); // which is now its copy, if one was made
   }
 
   // A view or an in-place operation passes on the memory of its first input.
@@ -273,7 +274,7 @@ private:
   Streams& streams_;
   Marked seeds_;
   Marked buffers_;
-  Marked vouched_; // operands that nothing else can reach
+  Marked unreachable_; // operands that nothing else can reach
   // For each custom node, the ranges of cells that may hold its forward result.
   std::unordered_map<const Node*, std::vector<std::pair<int32_t, int32_t>>>
       forward_results_;

@@ -7,7 +7,7 @@
 
 namespace stagegrad {
 
-class Ledger {
+class ByteCounter {
 public:
   int64_t total() const { return total_; }
 

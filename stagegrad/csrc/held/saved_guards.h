@@ -8,14 +8,15 @@
 
 #include <map>
 
-#include "held/writers.h"
+#include "held/write_guard.h"
 
 namespace stagegrad {
 
-class UnreadTensors {
+class SavedTensorGuard {
 public:
-  UnreadTensors(Shelf& shelf, Writers& writers, PyObject* hidden_tensors)
-      : shelf_(shelf), writers_(writers),
+  SavedTensorGuard(Shelf& shelf, WriteGuard& write_guard,
+                   PyObject* hidden_tensors)
+      : shelf_(shelf), write_guard_(write_guard),
         hidden_tensors_(Py_NewRef(hidden_tensors)) {}
 
   // Returns whether the node hides some of its tensors.
@@ -32,7 +33,7 @@ public:
           const Tensor tensor = saved.variables[i]->unpack(saved.node.getptr());
           const int32_t cell = keep(node, i, pinned(tensor), until, false);
           shelf_.source_of(cell) = raw;
-          writers_.note_result(tensor.grad_fn().get(), cell, cell + 1);
+          write_guard_.note_result(tensor.grad_fn().get(), cell, cell + 1);
         } catch (const c10::Error&) {
           // It has been modified already, which the node will say if it reads
           // it.
@@ -46,7 +47,7 @@ public:
                               false)) = tensor;
       }
     }
-    if (shelf_.has_ledger()) {
+    if (shelf_.counts_bytes()) {
       exempt_parameters(node);
     }
     return saved.hides_some();
@@ -86,14 +87,15 @@ public:
   // differ.
   class StandIns {
   public:
-    StandIns(UnreadTensors& unread, Node& node, bool may_write) : node_(node) {
+    StandIns(SavedTensorGuard& saved_guard, Node& node, bool may_write)
+        : node_(node) {
       const SavedList saved(node);
-      for (const Kept& kept : unread.kept_.at(&node)) {
+      for (const Kept& kept : saved_guard.kept_.at(&node)) {
         if (kept.position == kOutOfReach) {
-          unread.refuse_changed(kept, saved);
+          saved_guard.refuse_changed(kept, saved);
         } else if (kept.position < saved.variables.size()) {
-          const Tensor tensor =
-              unread.stand_in(kept, *saved.variables[kept.position], may_write);
+          const Tensor tensor = saved_guard.stand_in(
+              kept, *saved.variables[kept.position], may_write);
           if (tensor.defined()) {
             others_.emplace_back(kept.position, save_unhooked(tensor));
           }
@@ -238,20 +240,21 @@ private:
           PyObject_IsInstance(
               wrap(raw.is_view() ? Tensor(raw._base()) : raw).get(),
               ParameterClass) > 0) {
-        shelf_.for_parts(
-            raw, [&](const Tensor& part) { shelf_.ledger().exempt(part); });
+        shelf_.for_parts(raw, [&](const Tensor& part) {
+          shelf_.byte_counter().exempt(part);
+        });
       }
     }
   }
 
   Shelf& shelf_;
-  Writers& writers_;
+  WriteGuard& write_guard_;
   Object hidden_tensors_;
   std::unordered_map<const Node*, std::vector<Kept>> kept_;
 };
 
 // The leaves that a checkpoint may read when it recomputes in a later stage.
-class UnreadLeaves {
+class CheckpointLeafGuard {
 public:
   // The leaf must be as it is now when `stage` begins.
   void watch(Node& leaf, int32_t stage) {

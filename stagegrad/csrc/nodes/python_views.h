@@ -11,7 +11,7 @@
 
 namespace stagegrad {
 
-class Views {
+class PythonViews {
 public:
   // A Python node has its wrapper anyway. These need the GIL.
   static Object of(Node& node) {

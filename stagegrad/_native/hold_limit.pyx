@@ -4,7 +4,7 @@ cimport cython
 from libc.stdint cimport INT64_MAX, UINT32_MAX
 
 from stagegrad._native cimport bridge as cpp
-from stagegrad._native.arena cimport ACCUMULATE, HURRIED, NEVER, NONE, RUNS, extend
+from stagegrad._native.arena cimport ACCUMULATE, RUNS_EARLY, NEVER, NONE, RUNS, extend
 from stagegrad._native.heap cimport Entry, pop, push
 
 from stagegrad._native.arena import ENTRY
@@ -22,10 +22,10 @@ cdef int count_held_bytes(Graph graph, Labels labels) except -1:
 
 
 @cython.final
-cdef class Thrift:
-    """Holds the ready nodes of later stages while the first runs, and hurries some.
+cdef class HoldLimiter:
+    """Holds the ready nodes of later stages during the first, and runs some early.
 
-    `make_room()`, if given, returns a new limit. It is asked before any node is hurried.
+    `make_room()`, if given, returns a new limit. It is asked before any node runs early.
     """
 
     def __cinit__(self, Graph graph not None, limit, bint accumulates_early, make_room):
@@ -34,25 +34,25 @@ cdef class Thrift:
         self.limit = min(limit, INT64_MAX) if self.has_limit else INT64_MAX
         self.accumulates_early = accumulates_early
         self.make_room = make_room
-        self.spare_arena = Arena(ENTRY, graph.node_arena.count)
-        extend(self.spare_arena, self.spare_arena.capacity)
-        self.spare = Heap(<Entry*>self.spare_arena.data, 0)
+        self.candidates_arena = Arena(ENTRY, graph.node_arena.count)
+        extend(self.candidates_arena, self.candidates_arena.capacity)
+        self.candidates = Heap(<Entry*>self.candidates_arena.data, 0)
 
     cdef int take(self, int32_t index) except -1 nogil:
         """Take a node that is ready, unless it must wait for its stage. Return whether."""
         cdef NodeState* node = &self.graph.nodes[index]
-        if node.duty != RUNS or node.whole == HURRIED or node.traits & cpp.IN_ORDER:
+        if node.duty != RUNS or node.whole == RUNS_EARLY or node.traits & cpp.IN_ORDER:
             return False
         # A leaf, or a view or a cast of one, that nobody watches.
         if self.accumulates_early and node.traits & cpp.STATELESS and not (
             self.graph.bridge.hooks(node.handle) & cpp.USER_HOOK
         ):
-            self._hurry(index)
+            self._run_early(index)
         # What a checkpoint keeps for it cannot be counted.
         elif self.has_recomputed and node.traits & cpp.HIDES_SAVED and node.done_through == NONE:
-            self._hurry(index)
+            self._run_early(index)
         else:
-            push(&self.spare, self._worth(node), UINT32_MAX - node.turn, index)
+            push(&self.candidates, self._flops_per_kib(node), UINT32_MAX - node.turn, index)
         return True
 
     cdef int note_first_run(self, NodeState* node) except -1 nogil:
@@ -61,22 +61,22 @@ cdef class Thrift:
         return 0
 
     cdef int keep_to_limit(self) except -1 nogil:
-        """Hurry the node that is least worth its bytes, if too many wait."""
-        cdef uint64_t worth
+        """Run early the node with the fewest FLOPs per byte, if too many wait."""
+        cdef uint64_t density
         cdef int32_t index
         if not self.has_limit or (self.due.size and self.due.entries[0].major == URGENT):
             return 0
         if self.make_room is not None and self._is_over_limit():
             with gil:
                 self._ask_for_room()
-        while self.spare.size and self._is_over_limit():
-            index = pop(&self.spare)
+        while self.candidates.size and self._is_over_limit():
+            index = pop(&self.candidates)
             # Since it began to wait, others may have come to share its tensors.
-            worth = self._worth(&self.graph.nodes[index])
-            if self.spare.size and worth > self.spare.entries[0].major:
-                push(&self.spare, worth, UINT32_MAX - self.graph.nodes[index].turn, index)
+            density = self._flops_per_kib(&self.graph.nodes[index])
+            if self.candidates.size and density > self.candidates.entries[0].major:
+                push(&self.candidates, density, UINT32_MAX - self.graph.nodes[index].turn, index)
             else:
-                self._hurry(index)
+                self._run_early(index)
                 self.accumulates_early = True  # or its gradient would wait in its place
                 break
         return 0
@@ -97,7 +97,7 @@ cdef class Thrift:
             held -= self.graph.bridge.bytes_held_for(following.handle)
         return held > self.limit
 
-    cdef uint64_t _worth(self, NodeState* node) except? 0 nogil:
+    cdef uint64_t _flops_per_kib(self, NodeState* node) except? 0 nogil:
         """Return the FLOPs that wait per KiB that is held for them."""
         cdef double held, flops = 0
         cdef int32_t i
@@ -109,6 +109,6 @@ cdef class Thrift:
         held = self.graph.bridge.bytes_held_for(node.handle)
         return <uint64_t>min(1e18, 1024 * flops / (1 + held))
 
-    cdef void _hurry(self, int32_t index) noexcept nogil:
-        self.graph.nodes[index].whole = HURRIED
+    cdef void _run_early(self, int32_t index) noexcept nogil:
+        self.graph.nodes[index].whole = RUNS_EARLY
         push(self.due, URGENT, self.graph.nodes[index].turn, index)

@@ -5,7 +5,7 @@
 // class is asked, and tells where they lie in all the others.
 #pragma once
 
-#include "nodes/wrappers.h"
+#include "nodes/python_views.h"
 
 namespace stagegrad {
 
@@ -96,7 +96,7 @@ private:
   Fields find_fields() const {
     WithGil gil;
     Fields fields;
-    const PyTypeObject* type = Views::type_for(node);
+    const PyTypeObject* type = PythonViews::type_for(node);
     // Foreach operators and C++ Functions show none of their tensors.
     fields.is_unknown = std::strstr(type->tp_name, "CppFunction") != nullptr;
     for (auto* attribute = type->tp_getset; attribute->name; ++attribute) {
@@ -141,7 +141,7 @@ private:
 
   // Null for a list of tensors that has been released.
   Object read(const PyGetSetDef& attribute) const {
-    Object value(attribute.get(Views::of(node).get(), attribute.closure));
+    Object value(attribute.get(PythonViews::of(node).get(), attribute.closure));
     if (!value) {
       PyErr_Clear();
     }

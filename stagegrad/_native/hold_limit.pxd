@@ -7,18 +7,18 @@ from stagegrad._native.heap cimport Heap
 from stagegrad._native.labels cimport Labels
 
 
-# On the heap of due nodes, those that are hurried go first.
+# On the heap of due nodes, those that run early go first.
 cdef enum:
     URGENT
     IN_TURN
 
 
 @cython.final
-cdef class Thrift:
+cdef class HoldLimiter:
     cdef Graph graph
     cdef Heap* due  # borrowed
-    cdef Heap spare  # the ready nodes of later stages, by their worth
-    cdef Arena spare_arena
+    cdef Heap candidates  # the ready nodes of later stages, by FLOPs per byte
+    cdef Arena candidates_arena
     cdef int64_t limit
     cdef bint has_limit
     cdef bint accumulates_early
@@ -30,8 +30,8 @@ cdef class Thrift:
     cdef int keep_to_limit(self) except -1 nogil
     cdef int _ask_for_room(self) except -1
     cdef int _is_over_limit(self) except -1 nogil
-    cdef uint64_t _worth(self, NodeState* node) except? 0 nogil
-    cdef void _hurry(self, int32_t index) noexcept nogil
+    cdef uint64_t _flops_per_kib(self, NodeState* node) except? 0 nogil
+    cdef void _run_early(self, int32_t index) noexcept nogil
 
 
 cdef int count_held_bytes(Graph graph, Labels labels) except -1
