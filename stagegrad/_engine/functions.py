@@ -49,6 +49,7 @@ _by_name: dict[tuple[str, str], Rule] = {}
 _unloaded: dict[str, str] = {}  # the module that has a package's rules
 _by_region: dict[int, Rule] = {}
 _nests: weakref.WeakKeyDictionary[type[Function], bool] = weakref.WeakKeyDictionary()
+_frees: weakref.WeakKeyDictionary[type[Function], bool] = weakref.WeakKeyDictionary()
 
 
 def declare(function: type[Function], rule: Rule) -> None:
@@ -114,10 +115,13 @@ def rule_for(function: type[Function]) -> Rule:
             return NESTS
     if not declarations or (defers and backward != (function.backward, function.vjp)):
         return PLAIN
+    if rule is DEFERS:
+        if function not in _frees:
+            _frees[function] = frees_storage(function)
+        if _frees[function]:
+            return Rule(0, reasons.FREES_STORAGE)
     if defers:
-        return (
-            Rule(0, reasons.FREES_STORAGE) if rule is DEFERS and frees_storage(function) else rule
-        )
+        return rule
     if getattr(function, "clear_saved_tensors_on_access", False):
         return Rule(0, reasons.READS_ONCE)
     return rule if backward == (function.backward, function.vjp) else Rule(0, reasons.OVERRIDDEN)

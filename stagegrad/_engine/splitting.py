@@ -3,7 +3,6 @@
 from torch.autograd import Function
 
 from stagegrad._engine import core, reasons
-from stagegrad._engine.code_reading import may_multiply
 from stagegrad._engine.core import Backward
 from stagegrad._engine.functions import PASSES_ON, PLAIN, Rule, rule_for
 from stagegrad._engine.options import Options
@@ -56,13 +55,13 @@ def reason_for(
     """Say why a node that may be heavy runs whole, or has run some of its matmuls early.
 
     `whole` is what the core recorded of it. `feeds_matrix` is whether it makes a later
-    gradient that has two dimensions or more.
+    gradient that has two dimensions or more: a Function that makes none, such as a norm, is light.
     """
     node = backward.function(index)
     if (function := function_of(node)) is not None:
         # The backend finds out that it cannot cut a region when the region first runs.
         rule = _narrow(rule_for(function), node, traits, options)
-        if rule is PASSES_ON or (rule is PLAIN and not may_multiply(function, feeds_matrix)):
+        if rule is PASSES_ON or (rule is PLAIN and not feeds_matrix):
             return None
         if rule.reason:
             return reasons.for_class(rule.reason, function)

@@ -387,30 +387,12 @@ def obstacles_of(backward, shape=(3, 3)):
     return GradientGenerator(function.apply(x, w), [x, w]).plan.obstacles
 
 
-def halved(g):
-    return g.mul(0.5)
-
-
-@each(
-    "backward",
-    [
-        lambda ctx, g: plain(g, g, g),
-        lambda ctx, g: (g, g.t().matmul(g)),
-        lambda ctx, g: (g, F.linear(g, g)),
-        lambda ctx, g: (g, torch.einsum("ab,ac->bc", g, g)),
-        lambda ctx, g: (g, torch.nn.grad.conv2d_weight(g, g.shape, g)),
-        lambda ctx, g: ctx.kernel(g),
-        lambda ctx, g: torch.ops.theirs.kernel(g),
-    ],
-)
-def test_the_cure_is_the_line_to_add(backward):
-    [obstacle] = obstacles_of(backward)
+def test_the_cure_is_the_line_to_add():
+    [obstacle] = obstacles_of(lambda ctx, g: ctx.kernel(g))
     assert obstacle.cure == "add the line stagegrad.defer_matmuls(their.layers.Scale)"
 
 
-def test_a_function_with_no_matmul_is_not_named():
-    assert obstacles_of(lambda ctx, g: (g * ctx.scale, halved(g).sum(0).to(g.dtype))) == ()
-    assert obstacles_of(lambda ctx, g: (torch.where(g > 0, g, 0), len(g) * F.silu(g))) == ()
+def test_a_function_that_makes_no_matrix_is_not_named():
     assert obstacles_of(lambda ctx, g: ctx.kernel(g), shape=3) == ()
 
 
