@@ -48,12 +48,12 @@ class Backward(Planner):
         plain_product: object,
     ) -> Self: ...
     def label(self, split_traits: int, rest: bool, accumulate: bool, stage_each: bool) -> None: ...
+    def mark_input(self, tensor: Tensor | None) -> None: ...
     def seed(
         self,
         index: int,
         root: _Endpoint,
         seed: Tensor | None,
-        may_be_reused: bool,
         around: Callable[[Tensor | None, int | None, bool], AbstractContextManager[Any]] | None,
     ) -> None: ...
     @property

@@ -109,6 +109,7 @@ cdef class Backward(Planner):
             options.retain_graph,
             options.create_graph,
             not self.mimics_torch,
+            options.seeds_are_stable,
             <PyObject*>deferral,
             <PyObject*>subclasses,
             <PyObject*>hidden_tensors,
@@ -148,19 +149,24 @@ cdef class Backward(Planner):
         open_passes += 1
         self.is_open = True
 
-    def seed(self, int32_t index, root, seed, bint may_be_reused, around):
+    def mark_input(self, tensor):
+        """Have later stages read a copy of this tensor. None stands for one behind an edge."""
+        self._move(PAUSED, PAUSED)
+        self.bridge.mark_input(tensor)
+
+    def seed(self, int32_t index, root, seed, around):
         """Start a root's gradient on its way, inside `around(seed, sequence_nr, False)`."""
         cdef int32_t slot = self._root(index)
         self._move(PAUSED, PAUSED)
         self.bridge.begin_seed(seed)
         if around is None:
-            self._seed(slot, root, seed, may_be_reused)
+            self._seed(slot, root, seed)
         else:
             with around(seed, sequence_nr_of(self._node(self.graph.slots[slot].node)), False):
-                self._seed(slot, root, seed, may_be_reused)
+                self._seed(slot, root, seed)
         self.bridge.end_seed()
 
-    cdef int _seed(self, int32_t slot, root, seed, bint may_be_reused) except -1:
+    cdef int _seed(self, int32_t slot, root, seed) except -1:
         if self.graph.slots[slot].stage != NEVER:
             self.bridge.seed(
                 self._link_to(slot),
@@ -168,7 +174,6 @@ cdef class Backward(Planner):
                 seed,
                 slot,
                 self._held_until(slot),
-                may_be_reused,
             )
             self._arrive(slot)
         return 0

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from stagegrad._engine import planning
+from stagegrad._engine import optimizers, planning
 from stagegrad._engine.arguments import Roots, Targets, is_edge, to_flag, to_limit, to_list
 from stagegrad._engine.data_parallel import Driver
 from stagegrad._engine.options import Options
@@ -23,7 +23,8 @@ class WeightPass:
     It accumulates into the `.grad` of every other leaf in the graph. Iterating
     does one parameter at a time, last layer first, and yields each once its
     `.grad` is final, so that it may be reduced or updated at once. Dropping the pass
-    unfinished warns, because gradients are lost. Only `split_backward` makes one.
+    unfinished loses gradients, so it warns, and the next optimizer step over those
+    parameters raises. Only `split_backward` makes one.
     """
 
     __slots__ = ("__weakref__", "_failure", "_input_count", "_pass", "_unyielded")
@@ -98,6 +99,8 @@ class WeightPass:
 
     def __del__(self) -> None:
         if hasattr(self, "_pass") and (left := self._pass.core.stages_left):
+            lost: list[Any] = self._pass.core.leaves(self._input_count)[-left:]
+            optimizers.refuse_next_step(lost)
             self.close()
             warnings.warn(
                 f"A weight pass was dropped unfinished, and the gradients of {left} parameter(s) "
@@ -139,6 +142,9 @@ class Split:
         self._kept = [i for i, entry in enumerate(inputs) if needs_gradient(entry, f"inputs[{i}]")]
         targets = Targets.single_stage(((i, inputs[i]) for i in self._kept), "inputs")
         self.backward = planning.plan(roots, targets, options, driver).seed(roots)
+        if len(self._kept) < len(inputs):  # such as token ids, which W reads too
+            tensors = (x for x in tree_leaves(inputs) if isinstance(x, Tensor))
+            self.backward.mark_inputs(x for x in tensors if not x.requires_grad)
 
     def run(self) -> tuple[tuple[Tensor | None, ...], WeightPass]:
         """Run the input pass."""
@@ -159,7 +165,8 @@ def split_backward(
     """Compute the gradients of `inputs` now, and leave those of the weights for later.
 
     Entries of `outputs` and `inputs` that are not tensors, or need no gradient, are
-    skipped. The inputs' `.grad` is left alone, and so is the graph behind them.
+    skipped. The inputs' `.grad` is left alone, and so is the graph behind them. An input
+    or a seed that the weight pass reads is copied, so its buffer may be reused at once.
 
     Args:
         outputs: What the stage returned, or the loss.

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
+from torch.nn import Parameter
 from torch.overrides import is_tensor_like
 
 from stagegrad._engine.core import ArgumentError, is_node
@@ -204,6 +205,16 @@ class Targets:
         else:
             raise TypeError(f"{name} must be {_KINDS}, or a group of them, not {type_name(entry)}")
         return build, {key: self._add(item, f"{name}[{key!r}]") for key, item in members.items()}
+
+    def possible_inputs(self) -> list[Endpoint]:
+        """Return the targets of the first stage and the other leaves, but no parameter."""
+        first = self.ends[0] if self.ends else 0
+        return [
+            target
+            for index, target in enumerate(self.endpoints)
+            if type(target) is not Parameter  # the core would skip it too, but more slowly
+            and (index < first or (isinstance(target, Tensor) and target.is_leaf))
+        ]
 
     def names(self) -> list[str]:
         """Say where each target stands in the caller's arguments."""

@@ -2,15 +2,17 @@
 
 import functools
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
 
 from torch import Tensor
 from torch.autograd import Function
 
-from stagegrad._engine.arguments import Roots
+from stagegrad._engine.arguments import Endpoint, Roots
 from stagegrad._engine.contexts import Restored, Restorer
 from stagegrad._engine.core import ArgumentError, Backward
 from stagegrad._engine.options import Options
+from stagegrad._torch.nodes import is_accumulator
 
 _log = logging.getLogger("stagegrad")
 
@@ -49,18 +51,28 @@ class Pass:
         self.functions = functions  # the classes of its Python nodes
         self.observers: list[Observer] = []
 
+    def mark_inputs(self, inputs: Iterable[Endpoint]) -> None:
+        """Have later stages read copies of these, since the caller may receive into them again."""
+        if self.options.seeds_are_stable:
+            return
+        for entry in inputs:
+            if isinstance(entry, tuple):
+                node: Any = entry[0]
+                self.core.mark_input(node.variable if is_accumulator(node) else None)
+            else:
+                self.core.mark_input(entry)
+
     def seed(self, roots: Roots, restorer: Restorer | None = None) -> "Pass":
         """Check all the seeds, then start each on its way."""
         core = self.core
         pairs = list(enumerate(zip(roots.endpoints, roots.seeds, strict=True)))
         around = None if restorer is None else functools.partial(Restored, restorer)
-        may_be_reused = not self.options.seeds_are_stable
         try:
             for index, (root, seed) in pairs:
                 if fault := core.seed_fault(index, root, seed):
                     raise ArgumentError(f"{roots.seed_name(index)} is wrong: {fault}")
             for index, (root, seed) in pairs:
-                core.seed(index, root, seed, may_be_reused, around)
+                core.seed(index, root, seed, around)
         except BaseException:
             core.close()
             raise

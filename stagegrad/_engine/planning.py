@@ -27,6 +27,7 @@ def plan(roots: Roots, targets: Targets, options: Options, driver: Driver | None
                 dispatch.let_higher_order_operators_pass_tapes()
         if not options.mimics_torch:
             optimizers.watch_steps()
+            planned.mark_inputs(targets.possible_inputs())
             backward.on_nested_pass = NestedPassGuard(planned.observers)
             if options.fills_grads:
                 planned.observers.extend(data_parallel.synchronizers(planned, driver))

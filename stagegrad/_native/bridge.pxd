@@ -72,6 +72,7 @@ cdef extern from "<csrc/bridge.h>" namespace "stagegrad" nogil:
         flag retain_graph
         flag create_graph
         flag guarded
+        flag buffers_are_stable
         PyObject* deferral
         PyObject* subclasses
         PyObject* hidden_tensors
@@ -111,7 +112,6 @@ cdef extern from "<csrc/bridge.h>" namespace "stagegrad" nogil:
             object seed,
             int32_t cell,
             int32_t until,
-            flag may_be_reused,
         ) except +raise_python_error
 
         void run_stage(
@@ -136,6 +136,7 @@ cdef extern from "<csrc/bridge.h>" namespace "stagegrad" nogil:
         ) except +raise_python_error
 
         void add_writer(Handle node) except +raise_python_error
+        void mark_input(object tensor) except +raise_python_error
         flag watch_saved(Handle node, int32_t until) except +raise_python_error
         void watch_leaf(Handle node, int32_t stage) except +raise_python_error
         void release_weight(Handle leaf) except +raise_python_error

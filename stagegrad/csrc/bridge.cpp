@@ -149,7 +149,7 @@ public:
   void end_seed() override { streams_.join(); }
 
   void seed(Link link, PyObject* root, PyObject* given, int32_t cell,
-            int32_t until, bool may_be_reused) override {
+            int32_t until) override {
     Node& node = node_at(link.node);
     const auto& slot = node.input_metadata(link.slot);
     const BackwardMode mode(create_graph_);
@@ -161,7 +161,7 @@ public:
                              : slot.zeros_like().fill_(1);
     } else if (seed.is_inference()) {
       seed = shelf_.copy(seed); // it has no version to watch
-    } else if (may_be_reused) {
+    } else {
       runner_.write_guard.mark_seed(seed);
     }
     if (!already_fits(seed, slot)) {
@@ -239,6 +239,10 @@ public:
 
   void add_writer(Handle node) override {
     runner_.write_guard.add(node_at(node));
+  }
+
+  void mark_input(PyObject* input) override {
+    runner_.write_guard.mark_input(unwrap(input));
   }
 
   bool watch_saved(Handle node, int32_t until) override {

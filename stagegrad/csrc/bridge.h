@@ -81,9 +81,10 @@ inline void prefetch(Handle node) noexcept {
 struct Settings {
   bool retain_graph;
   bool create_graph;
-  bool guarded;       // false where the pass must do no more than torch's does
-  PyObject* deferral; // makes the object that parts a TWO_PART node: see
-                      // split/regions.h
+  bool guarded; // false where the pass must do no more than torch's does
+  bool buffers_are_stable;  // the caller leaves its seeds and inputs alone
+  PyObject* deferral;       // makes the object that parts a TWO_PART node: see
+                            // split/regions.h
   PyObject* subclasses;     // the module _torch/subclasses.py
   PyObject* hidden_tensors; // the function of _torch/checkpoints.py
   PyObject* plain_product;  // the function of _engine/functions.py
@@ -133,7 +134,7 @@ public:
   virtual void begin_seed(PyObject* seed) = 0;
   virtual void end_seed() = 0;
   virtual void seed(Link link, PyObject* root, PyObject* seed, int32_t cell,
-                    int32_t until, bool may_be_reused) = 0;
+                    int32_t until) = 0;
 
   // Stages. `run_stage` calls `body` for the work of the stages up to
   // `horizon`; `body` calls `run_in_task` once it needs a graph task.
@@ -157,6 +158,7 @@ public:
   // Guards: see held/write_guard.h, held/saved_guards.h and
   // exec/nested_passes.h. `watch_saved` returns what `hides_saved` would.
   virtual void add_writer(Handle node) = 0;
+  virtual void mark_input(PyObject* tensor_or_none) = 0;
   virtual bool watch_saved(Handle node, int32_t until) = 0;
   virtual void watch_leaf(Handle node, int32_t stage) = 0;
   virtual void release_weight(Handle leaf) = 0;

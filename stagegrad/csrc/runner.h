@@ -18,7 +18,7 @@ namespace stagegrad {
 class Runner {
 public:
   Runner(Shelf& shelf, Streams& streams, Task& task, const Settings& settings)
-      : write_guard(shelf, streams),
+      : write_guard(shelf, streams, settings.buffers_are_stable),
         saved_guard(shelf, write_guard, settings.hidden_tensors),
         matmuls(shelf, streams, settings.plain_product), shelf_(shelf),
         streams_(streams), task_(task), retain_graph_(settings.retain_graph),
@@ -241,6 +241,9 @@ private:
     if (is_taped &&
         run.first) { // so that it can tell saved tensors from others
       saved_guard.unpack_hooked(node, /*until=*/-1);
+    }
+    if (splitter == &twins_ && run.first && !run.last) {
+      write_guard.find_inputs(SavedList(node));
     }
     if (writes || (run.traits & SPLITTABLE) || saved_guard.has(node)) {
       compute_with_stand_ins(run, node, splitter, writes);

@@ -51,12 +51,12 @@ def test_the_devices_random_state_is_kept(device):
 
 @on_simulator()
 def test_each_pass_gets_the_time_of_its_own_kernels(device):
-    """A kernel takes a millisecond. Beside its matmul, B copies the seed and W adds up `.grad`."""
+    """A kernel takes a millisecond. Beside its matmul, W adds up `.grad`."""
     layer = nn.Linear(WIDTH, WIDTH, bias=False)
     with backend().stream(backend().Stream("sim:1")):
         (plain,), (fused,) = (
             measure([layer], rows(), device="sim:1", fuse=fuse, progress=False)
             for fuse in (False, True)
         )
-    assert (plain.forward, plain.input_pass, plain.weight_pass) == pytest.approx([1e-3, 2e-3, 2e-3])
+    assert (plain.forward, plain.input_pass, plain.weight_pass) == pytest.approx([1e-3, 1e-3, 2e-3])
     assert fused.weight_pass == pytest.approx(1e-3)

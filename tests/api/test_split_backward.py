@@ -125,6 +125,30 @@ def test_dropping_an_unfinished_pass_warns(steps):
         del rest
 
 
+@each("compiles", [False, pytest.param(True, marks=pytest.mark.compiler)])
+def test_the_step_after_a_dropped_pass_is_refused(compiles):
+    loss, (x, w2, w1) = mlp()
+    _, rest = split_backward(loss, x)
+    next(rest)
+    with pytest.warns(RuntimeWarning):
+        del rest
+    torch.optim.SGD([w2]).step()  # its gradient is whole
+    step, before = torch.optim.SGD([w2, w1]).step, w2.detach().clone()
+    if compiles:
+        step = torch.compile(step, backend="eager")
+    with pytest.raises(RuntimeError, match="gradients of 1 of this optimizer's parameters"):
+        step()
+    assert torch.equal(w2, before)
+    step()  # the error is raised once
+    assert not torch.equal(w2, before)
+
+
+def test_a_closed_pass_allows_the_step():
+    loss, (x, *weights) = mlp()
+    split_backward(loss, x)[1].close()
+    assert torch.optim.SGD(weights).step() is None
+
+
 def test_stage_without_weights_leaves_nothing_to_warn_of():
     x = leaf()
     with warnings.catch_warnings(record=True, action="always") as caught:

@@ -133,13 +133,14 @@ def test_a_queue_is_sound_and_is_left_empty():
 
 
 def test_an_input_buffer_that_each_forward_pass_fills():
-    w, buffer = leaf(), leaf()
+    x, w, buffer = leaves(3)
 
     def fn():
         buffer.data.normal_()
         return buffer @ w, buffer
 
-    assert wrong(check(fn)) == ["w.grad"]
+    assert check(fn).ok
+    assert "w.grad" in wrong(check(lambda: (fn()[0] * x, x)))  # it is not among the inputs
 
 
 def test_an_fn_with_data_for_two_calls_says_what_was_not_tried():

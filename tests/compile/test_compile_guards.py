@@ -49,7 +49,7 @@ def test_changing_an_input_or_an_output_between_b_and_w(inner):
             else:
                 tensor.data = torch.randn_like(tensor)
             refusal = pytest.raises(RuntimeError, match="modified by an inplace")
-            with refusal if in_place else contextlib.nullcontext():
+            with refusal if in_place and changed != "x" else contextlib.nullcontext():
                 rest.finish()
                 assert_same([p.grad for p in model.parameters()], want)
 

@@ -145,7 +145,7 @@ def test_fresh_gradient_becomes_grad_without_a_copy(hooked):
     for parameter in model.parameters() if hooked else ():
         get_gradient_edge(parameter).node.register_hook(lambda *_: None)
     stages = GradientGenerator(loss, [x, *model.parameters()], accumulate=True)
-    assert ops_per_stage(stages, "clone", "copy_", "_to_copy") == [0] * 5
+    assert ops_per_stage(stages, "clone", "copy_", "_to_copy") == [1, 0, 0, 0, 0]  # x
 
 
 def test_existing_grad_is_updated_in_place():

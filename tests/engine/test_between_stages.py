@@ -61,14 +61,14 @@ def test_gradient_that_a_function_took_from_a_saved_activation():
     assert_same(stages, want)
 
 
-def test_nothing_is_copied_where_nothing_is_shared():
+def test_only_the_input_is_copied_where_nothing_is_shared():
     x, model = leaf(), nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3)).double()
     stages = GradientGenerator(model(x), [x, *model.parameters()])
-    assert ops_per_stage(stages, "clone", "copy_") == [0] * 5
+    assert ops_per_stage(stages, "clone", "copy_") == [1, 0, 0, 0, 0]
 
 
 def test_shared_gradient_is_copied_only_while_a_later_stage_needs_it():
-    x, w, b = leaves(3)
+    x, w, b = map(nn.Parameter, leaves(3))
     loss = (x @ w + b).sin().sum()
     assert ops_per_stage(GradientGenerator(loss, [b, w], retain_graph=True), "clone") == [1, 0]
     assert ops_per_stage(GradientGenerator(loss, [[w, b], leaf()]), "clone") == [0, 0]
@@ -135,12 +135,12 @@ def test_seed_changed_before_the_first_stage_is_refused():
 
 def test_seed_that_no_later_stage_reads_is_not_copied():
     x, w = leaves(2)
-    stages = GradientGenerator((x @ w).sin(), [x, w], torch.ones_like(x))
+    stages = GradientGenerator((x.sin() @ w).sin(), [x, w], torch.ones_like(x))
     assert ops_per_stage(stages, "clone") == [0, 0]
 
 
 def step_each(order):
-    x, w1, w2 = leaves(3)
+    x, w1, w2 = map(nn.Parameter, leaves(3))
     loss, got = ((x.detach() @ w1).tanh() @ w2).sum(), []
     targets = [w1, w2][::order]
     want = oracle([loss], targets, retain_graph=True)
@@ -161,7 +161,7 @@ def test_weight_step_last_layer_first_is_refused():
 
 
 def test_weight_that_a_later_stage_reads_may_not_change():
-    x, w = leaves(2)
+    x, w = leaf(), nn.Parameter(leaf())
     stages = GradientGenerator(x @ w, [w, x])
     next(stages)
     w.detach().add_(1)
@@ -185,11 +185,12 @@ CHANGES = {
 def after_the_input_stage(name, dtype=torch.float64):
     layer, *shapes = LAYERS[name]
     x, w = (leaf(*shape, dtype=dtype) for shape in shapes)
-    y = layer(x, w).sin()
+    activation = x * 2
+    y = layer(activation, w).sin()
     want = oracle(y.sum(), [w], retain_graph=True)
     stages = GradientGenerator(y, [x, w])
     next(stages)
-    return stages, x, w, want
+    return stages, activation, w, want
 
 
 @each("change", CHANGES)
@@ -212,9 +213,10 @@ def test_changed_activation_is_refused(name, change):
 
 def test_changed_activation_of_a_node_that_has_not_run_is_refused():
     a, b = leaves(2)
-    stages = GradientGenerator(a.sin() + b.sin(), [a, b])
+    activation = b * 2
+    stages = GradientGenerator(a.sin() + activation.sin(), [a, b])
     next(stages)
-    b.detach().add_(1)
+    activation.detach().add_(1)
     with pytest.raises(RuntimeError, match="inplace"):
         next(stages)
 

@@ -137,7 +137,7 @@ def test_recomputed_activation_is_freed_with_its_last_stage():
 
 @each("reader", ["split_matmul", "node_that_has_not_run"])
 def test_tensor_changed_after_the_recompute_is_refused(reader):
-    x, w1, w2 = leaves(3)
+    x, w1, w2 = map(torch.nn.Parameter, leaves(3))
     y = checkpoint(lambda x: ((x @ w1).sin() @ w2).sin(), x, use_reentrant=False)
     stages = GradientGenerator(y, [w2, x])
     next(stages)

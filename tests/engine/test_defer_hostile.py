@@ -548,8 +548,8 @@ def test_a_gradient_of_the_wrong_shape_is_refused():
 
 def test_an_operand_that_changes_before_w_is_refused():
     x, w = torch.randn(3, 3, requires_grad=True), torch.randn(3, 3, requires_grad=True)
-    _, rest = split_backward(linear()(x, w), x)
+    _, rest = split_backward(linear()(activation := x * 2, w), x)
     with torch.no_grad():
-        x.zero_()
+        activation.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         rest.finish()

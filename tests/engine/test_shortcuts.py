@@ -36,7 +36,8 @@ def test_a_product_in_any_layouts(sizes, dtype):
     # W reads a copy of the seed. That has no gaps, so BLAS may add in another order.
     seeds = [layout for name, layout in LAYOUTS.items() if name != "gaps"]
     for left, right, seed in itertools.product(LAYOUTS.values(), LAYOUTS.values(), seeds):
-        x, w = left(m, k, dtype).requires_grad_(), right(k, n, dtype).requires_grad_()
+        # Parameters, so that later stages read these very layouts, and not copies.
+        x, w = torch.nn.Parameter(left(m, k, dtype)), torch.nn.Parameter(right(k, n, dtype))
         b, gradient = leaf(n, dtype=dtype), seed(m, n, dtype)
         assert_identical(x @ w, [x, w], gradient)
         assert_identical(torch.addmm(b, x, w), [w, b, x], gradient)

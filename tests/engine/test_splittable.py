@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 from support import (
+    Product,
     assert_like_torch,
     assert_same,
     both_orders,
@@ -131,11 +132,12 @@ def test_last_call_may_change_the_gradient():
     assert_like_torch(lambda: graph([], spoil=2))
 
 
-def test_activation_changed_between_calls_is_refused():
-    roots, (x, w) = graph([])
-    stages = GradientGenerator(roots, [x, w])
+def test_weight_changed_between_calls_is_refused():
+    x, w = leaf(), torch.nn.Parameter(leaf())
+    declared = splittable(type("Declared", (Product,), {}))
+    stages = GradientGenerator(declared.apply(x, w), [x, w])
     next(stages)
-    x.detach().add_(1)
+    w.detach().add_(1)
     with pytest.raises(RuntimeError, match="inplace"):
         next(stages)
 

@@ -101,7 +101,8 @@ READERS = {
 @each("reader", READERS)
 def test_a_freed_tensor_that_an_unstarted_node_reads(reader, requires_grad):
     x, w, other = leaves(3)
-    _, rest = split_backward(x @ READERS[reader](w, other.requires_grad_(requires_grad)), x)
+    other = torch.nn.Parameter(other, requires_grad)
+    _, rest = split_backward(x @ READERS[reader](w, other), x)
     other.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="storage freed"):
         rest.finish()
@@ -109,7 +110,7 @@ def test_a_freed_tensor_that_an_unstarted_node_reads(reader, requires_grad):
 
 def test_freed_indices_that_an_unstarted_node_reads():
     x, w = leaves(2)
-    rows = torch.tensor([2, 0, 1])
+    rows = torch.nn.Parameter(torch.tensor([2, 0, 1]), requires_grad=False)
     _, rest = split_backward(x @ w[rows], x)
     rows.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="storage freed"):

@@ -63,6 +63,22 @@ inline bool is_same_view(const Tensor& a, const Tensor& b) {
            a.sym_strides() == b.sym_strides()));
 }
 
+// The tensor that this one is a view of, or else itself.
+inline Tensor base_of(const Tensor& tensor) {
+  return tensor.is_view() ? Tensor(tensor._base()) : tensor;
+}
+
+inline bool is_held_by_python(c10::TensorImpl* impl) {
+  return impl->pyobj_slot()->load_pyobj() &&
+         !impl->pyobj_slot()->has_unique_reference();
+}
+
+// Whether the tensor is an nn.Parameter, or a view of one.
+inline bool is_parameter(const Tensor& tensor) {
+  WithGil gil;
+  return PyObject_IsInstance(wrap(base_of(tensor)).get(), ParameterClass) > 0;
+}
+
 // Whether the memory belongs to numpy or to a library, which may reuse it.
 inline bool is_foreign(const c10::StorageImpl& storage) {
   return !storage.resizable();

@@ -26,6 +26,7 @@ public:
       return saved.hides_some();
     }
     const bool has_unpacked = has(node);
+    write_guard_.find_inputs(saved);
     for (size_t i = 0; i < saved.variables.size(); ++i) {
       const Tensor raw = saved.variables[i]->get_raw_data().value_or(Tensor());
       if (has_memory(raw)) {
@@ -188,7 +189,8 @@ private:
       shelf_.read(kept.cell, Shelf::kSaved);
       TORCH_CHECK(
           bytes_of(storage_of(source)) >= static_cast<int64_t>(held.nbytes()) &&
-              held.equal(source),
+              (held.equal(source) ||
+               at::allclose(held, source, 0, 0, /*equal_nan=*/true)),
           "A tensor that a checkpoint, an offloader or a ctx keeps for ",
           saved.node.name(),
           " was overwritten, freed or replaced while a later stage still had "
@@ -236,10 +238,7 @@ private:
     WithGil gil;
     for (size_t i = 0; has(node) && i < kept_.at(&node).size(); ++i) {
       const Tensor raw = shelf_.source_of(kept_.at(&node)[i].cell);
-      if (raw.defined() &&
-          PyObject_IsInstance(
-              wrap(raw.is_view() ? Tensor(raw._base()) : raw).get(),
-              ParameterClass) > 0) {
+      if (raw.defined() && is_parameter(raw)) {
         shelf_.for_parts(raw, [&](const Tensor& part) {
           shelf_.byte_counter().exempt(part);
         });

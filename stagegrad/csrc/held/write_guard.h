@@ -5,11 +5,18 @@
 // see what it does. Take a Function that writes dX over its saved X, where a
 // matmul beside it also keeps X for dW. torch runs that matmul first and is
 // right. We would read dX for X, so we must copy first. These may be written:
-//  - a seed, which the caller may receive into again;
+//  - a seed or an input, which the caller may receive into again;
 //  - what a custom node saved, kept on its `ctx` or is given;
 //  - what a custom node or a hook returned, forward or backward, if somebody
 //    else still refers to that memory. It may be a buffer that is reused.
 // A graph with no custom node and no hook meets only the first.
+//
+// Note [Inputs]
+// The caller's inputs are marked before the pass begins. But a batch that needs
+// no gradient is no target, and an edge does not name its tensor. Those are
+// recognised among what built-in nodes have saved, because Python still refers
+// to them. A Function's tensors are not searched: it may mean to write to one,
+// such as `main_grad`, and must not be given a copy.
 #pragma once
 
 #include "held/copies.h"
@@ -21,13 +28,40 @@ class WriteGuard {
 public:
   using Storages = c10::SmallVector<const c10::StorageImpl*, 4>;
 
-  WriteGuard(Shelf& shelf, Streams& streams)
-      : shelf_(shelf), streams_(streams) {}
+  WriteGuard(Shelf& shelf, Streams& streams, bool buffers_are_stable)
+      : shelf_(shelf), streams_(streams),
+        buffers_are_stable_(buffers_are_stable) {}
 
   void add(const Node& writer) { forward_results_[&writer]; }
 
   void mark_seed(const Tensor& seed) {
-    shelf_.for_parts(seed, [&](const Tensor& part) { seeds_.mark(part); });
+    if (!buffers_are_stable_) {
+      shelf_.for_parts(seed, [&](const Tensor& part) { seeds_.mark(part); });
+    }
+  }
+
+  // See Note [Inputs]. An undefined tensor stands for one behind an edge.
+  void mark_input(const Tensor& input) {
+    if (!input.defined()) {
+      has_unnamed_input_ = true;
+    } else if (!input.is_meta() && !is_parameter(input)) {
+      shelf_.for_parts(input, [&](const Tensor& part) { inputs_.mark(part); });
+    }
+  }
+
+  // Call for a node whose saved tensors may wait, before it releases them.
+  void find_inputs(const SavedList& saved) {
+    if (buffers_are_stable_ || saved.context) {
+      return;
+    }
+    for (const SavedVariable* variable : saved.variables) {
+      const Tensor raw = variable->get_raw_data().value_or(Tensor());
+      if (raw.defined() && (has_unnamed_input_ || !raw.requires_grad()) &&
+          (is_held_by_python(raw.unsafeGetTensorImpl()) ||
+           is_held_by_python(base_of(raw).unsafeGetTensorImpl()))) {
+        mark_input(raw);
+      }
+    }
   }
 
   // Readies a gradient for a hook or a custom node, which may write to it now,
@@ -152,6 +186,7 @@ public:
   // Call before the caller gets control back.
   void end_stage() {
     copy_marked(seeds_);
+    copy_marked(inputs_);
     copy_marked(buffers_);
     for (const Node* producer : std::exchange(producers_, {})) {
       copy_forward_results(producer);
@@ -220,15 +255,10 @@ private:
       for (const Tensor& tensor : {shelf_.peek(cell), shelf_.source_of(cell)}) {
         if (tensor.defined()) {
           known.insert(tensor.unsafeGetTensorImpl());
-          known.insert((tensor.is_view() ? tensor._base() : tensor)
-                           .unsafeGetTensorImpl());
+          known.insert(base_of(tensor).unsafeGetTensorImpl());
         }
       }
     }
-    const auto is_held_by_python = [](c10::TensorImpl* impl) {
-      return impl->pyobj_slot()->load_pyobj() &&
-             !impl->pyobj_slot()->has_unique_reference();
-    };
     return is_foreign(*storage.unsafeGetStorageImpl()) ||
            storage.use_count() > known.size() ||
            std::any_of(known.begin(), known.end(), is_held_by_python);
@@ -272,7 +302,10 @@ private:
 
   Shelf& shelf_;
   Streams& streams_;
+  const bool buffers_are_stable_;
+  bool has_unnamed_input_ = false;
   Marked seeds_;
+  Marked inputs_;
   Marked buffers_;
   Marked unreachable_; // operands that nothing else can reach
   // For each custom node, the ranges of cells that may hold its forward result.

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from stagegrad._api.split import split_backward
+from stagegrad._api.split import Split
+from stagegrad._engine.arguments import to_flag
+from stagegrad._engine.options import Options
 from stagegrad._partition.trees import detached, tensors_in
 from stagegrad._torch.tensors import tree_map_only
 
@@ -19,7 +21,8 @@ class Trial:
     def __init__(
         self, forward: Callable[[Any], Any], inputs: Any, device: torch.device, fuse: bool = False
     ) -> None:
-        self._forward, self._inputs, self._fuse = forward, inputs, fuse
+        self._forward, self._inputs = forward, inputs
+        self._options = Options(fuse=to_flag(fuse, "fuse"), seeds_are_stable=True)
         self.device = device
         self.has_input_pass = self.has_weight_pass = False
 
@@ -40,7 +43,7 @@ class Trial:
             yield from (None, None)
             return
         with self._without_autocast():
-            gradients, rest = split_backward(roots, edges, seeds, fuse=self._fuse)
+            gradients, rest = Split(roots, edges, seeds, self._options).run()
         self.has_input_pass, self.has_weight_pass = bool(edges), len(rest) > 0
         del inputs, outputs, roots, seeds, gradients  # a stage has sent or dropped these
         try:
