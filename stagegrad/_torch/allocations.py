@@ -1,8 +1,7 @@
-"""The allocator's reports, in order, on the CPU and on CUDA.
+"""The reports of the CPU's allocator, in order.
 
-A dispatch mode misses what compiled kernels allocate, the public profiler writes to stderr, and
-CUDA's own peak can only be read by resetting the user's. This can go with the first torch that has
-a scoped peak for every device; 2.16 does not.
+A dispatch mode misses what compiled kernels allocate, and the public profiler writes to stderr.
+This can go with the first torch that keeps memory statistics for the CPU; 2.16 does not.
 """
 
 import contextlib
@@ -26,7 +25,7 @@ def mark() -> None:
 
 
 @contextlib.contextmanager
-def recorded_changes(device: torch.device) -> Iterator[list[int | None]]:
+def recorded_changes() -> Iterator[list[int | None]]:
     """Yield a list, which on exit gets the bytes of this thread's allocations and releases."""
     changes: list[int | None] = []
     config = profiler_legacy.profile(profile_memory=True).config()
@@ -40,7 +39,6 @@ def recorded_changes(device: torch.device) -> Iterator[list[int | None]]:
             continue
         for event in events:
             if str(event.kind()) == "memory_alloc":
-                on_cpu = device.type == "cpu"
-                changes.append(event.cpu_memory_usage() if on_cpu else event.cuda_memory_usage())
+                changes.append(event.cpu_memory_usage())
             elif event.name() == _MARK:
                 changes.append(None)

@@ -1,6 +1,8 @@
 """measure on an accelerator: events for time, and the device's allocator for bytes."""
 
 import dataclasses
+import re
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from support.accelerators import backend, on_accelerators, on_simulator
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from stagegrad._clock import Clock
 from stagegrad.schedules import measure
 
 ROWS, WIDTH = 16, 32
@@ -60,3 +63,25 @@ def test_each_pass_gets_the_time_of_its_own_kernels(device):
         )
     assert (plain.forward, plain.input_pass, plain.weight_pass) == pytest.approx([1e-3, 1e-3, 2e-3])
     assert fused.weight_pass == pytest.approx(1e-3)
+
+
+@on_simulator()
+def test_the_device_is_kept_busy_while_each_timed_run_is_queued(device):
+    log, layer = [], nn.Linear(WIDTH, WIDTH)
+    mark = Clock.mark
+    with (
+        mock.patch.object(backend(), "_sleep", lambda cycles: log.append("D" * (cycles > 0))),
+        mock.patch.object(Clock, "mark", lambda clock: log.append("m") or mark(clock)),
+    ):
+        measure([layer], rows(), device=device, progress=False)
+    assert re.fullmatch("(Dm{5,6}){8,}", "".join(log))
+
+
+@on_simulator()
+def test_an_allocator_that_reports_nothing_is_refused(device):
+    for effect in (lambda *_: 0, RuntimeError("no statistics")):
+        with (
+            mock.patch.object(torch.accelerator, "memory_allocated", side_effect=effect),
+            pytest.raises(RuntimeError, match="does not report its bytes"),
+        ):
+            measure([nn.Tanh()], rows(), device=device, progress=False)

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import threading
 import time
 
 import numpy as np
@@ -223,6 +224,32 @@ def test_autocast_holds_the_cast_weight():
     assert cost.held_after_forward == UNIT + 2 * WIDTH**2
 
 
+def test_under_autocast_a_checkpoint_holds_no_cast_weight_until_b():
+    with torch.autocast("cpu"):
+        plain, checkpointed = measure([Block(), Block(reentrant=False)], rows().bfloat16())
+    assert plain.held_after_forward == 4.5 * UNIT + 16 * WIDTH**2
+    assert held(checkpointed) == (0.5, 5)
+
+
+def test_a_layers_own_backward_pass_stays_on_the_measuring_thread(monkeypatch):
+    class ChunkedLoss(nn.Linear):
+        def forward(self, hidden):
+            leaf = hidden.detach().requires_grad_()
+            for chunk in leaf.chunk(4):
+                super().forward(chunk).log_softmax(-1).sum().backward()
+            return (hidden * leaf.grad).sum()
+
+    def as_on_a_gpu(*args, backward=torch.autograd.backward, **kwargs):
+        if not torch._C._is_multithreading_enabled():
+            return backward(*args, **kwargs)
+        (thread := threading.Thread(target=backward, args=args, kwargs=kwargs)).start()
+        return thread.join()
+
+    monkeypatch.setattr(torch.autograd, "backward", as_on_a_gpu)
+    (cost,) = measure([ChunkedLoss(WIDTH, 512)], rows())
+    assert cost.held_after_forward <= 2 * UNIT + 4  # the leaf and its gradient, and no logits
+
+
 def test_progress(capfd):
     measure([linear(), nn.Tanh()], rows())
     assert capfd.readouterr() == (
@@ -265,7 +292,7 @@ def test_a_running_profiler_is_refused():
 
 
 def test_the_allocators_reports_still_arrive():
-    with allocations.recorded_changes(torch.device("cpu")) as changes:
+    with allocations.recorded_changes() as changes:
         tensor = torch.empty(100)
         allocations.mark()
         del tensor

@@ -16,7 +16,7 @@ from stagegrad._plan.meter import Meter
 from stagegrad._plan.text import printable
 from stagegrad._torch import allocations
 from stagegrad.schedules._cost import Cost
-from stagegrad.schedules._measuring.gauges import Times, read_memory, time_passes
+from stagegrad.schedules._measuring.gauges import Times, check_allocator, read_memory, time_passes
 from stagegrad.schedules._measuring.likeness import description
 from stagegrad.schedules._measuring.trial import Sizes, Trial
 
@@ -78,6 +78,7 @@ def measure(
         contextlib.nullcontext() if is_cpu else torch.accelerator.device_index(place.index),
         random_state_kept(place),
     ):
+        check_allocator(place)
         x, target, kwargs = detached((x, target, kwargs), place)
         walk = _Walk(x, kwargs, place, fuse)
         for index, layer in enumerate(layers):
@@ -161,7 +162,7 @@ class _Walk:
         self._layers.append((kind, sent, parameters))
 
     def costs(self) -> list[Cost]:
-        """Time the kinds in turn, since a machine's speed drifts and a cut rests on their ratio."""
+        """Time the kinds in rounds, so that a drift in speed affects them equally."""
         kinds = [kind for alike in self._known.values() for kind in alike]
         for kind in kinds * (_ROUNDS - 1):
             with self._standing_in(kind.modules, kind.trial):

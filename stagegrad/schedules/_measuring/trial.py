@@ -60,8 +60,7 @@ class Trial:
         yield
         roots, seeds = _seeded(outputs)
         if roots:
-            # Allocations are recorded by thread.
-            with self._without_autocast(), torch.autograd.set_multithreading_enabled(False):
+            with self._without_autocast():
                 torch.autograd.backward(roots, seeds)
         del inputs, outputs, roots, seeds
         yield
@@ -77,13 +76,16 @@ class Trial:
 
     def _run(self, inputs: Any) -> Any:
         outputs = self._forward(inputs)
-        torch.clear_autocast_cache()  # or only the first run would cast the weights
+        torch.clear_autocast_cache()  # as a stage does; the graph keeps the casts that it saved
         return outputs
 
-    def _without_autocast(self) -> contextlib.AbstractContextManager[object]:
+    @contextlib.contextmanager
+    def _without_autocast(self) -> Iterator[None]:
         kind = self.device.type
         is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        return torch.autocast(kind, enabled=False) if is_on else contextlib.nullcontext()
+        with torch.autocast(kind, enabled=False) if is_on else contextlib.nullcontext():
+            yield
+        torch.clear_autocast_cache()  # a checkpoint fills it when it recomputes
 
 
 def _seeded(outputs: Any) -> tuple[list[Tensor], list[Tensor]]:
