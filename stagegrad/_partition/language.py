@@ -11,30 +11,20 @@ sure that this is exact.
 
 import functools
 import sys
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from stagegrad._partition.blocks import find_blocks
+from stagegrad._partition.calls import Carried, Task
 from stagegrad._partition.copies import Blank, Place, pieces_of, rebuilt
 from stagegrad._partition.gates import Call, Gate, Habits
-from stagegrad._partition.sandbox import check_can_stand_in, random_state_kept
+from stagegrad._partition.sandbox import Sandbox, check_can_stand_in, random_state_kept
 from stagegrad._partition.tracing import Tracer
 from stagegrad._partition.trees import detached
-from stagegrad.pipelining._runtime.peers import Peers
-
-_REFUSED_KEYWORDS = {
-    "labels": "Pass the labels as target=, and compute the loss in loss_fn.",
-    "input_ids": "Pass the tokens as x.",
-    "inputs_embeds": "Pass tokens as x.",
-    "past_key_values": "A pipeline keeps no cache.",
-    "cache": "A pipeline keeps no cache.",
-    "use_cache": "A pipeline keeps no cache.",
-    "output_router_logits": "It adds an auxiliary loss, which would be dropped.",
-}
 
 
 def _pretrained_class() -> Any:
@@ -45,15 +35,6 @@ def is_language_model(model: nn.Module) -> bool:
     """Whether this is a `transformers` model, or a wrapper that passes for one, as PEFT's do."""
     kind = _pretrained_class()
     return hasattr(model, "config") and any(isinstance(part, kind) for part in model.modules())
-
-
-def _inputs(x: Any, kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if not isinstance(x, Tensor) or x.is_floating_point():
-        raise TypeError("x must be a tensor of tokens. Pass attention_mask and such by keyword.")
-    for name, cure in _REFUSED_KEYWORDS.items():
-        if kwargs.get(name) is not None and kwargs[name] is not False:
-            raise ValueError(f"A pipeline does not take {name}=. {cure}")
-    return (x,), {**kwargs, "input_ids": x, "use_cache": False, "return_dict": True}
 
 
 class _Left(Exception):
@@ -107,7 +88,7 @@ class Part(nn.Module):
         self._place.casts = {self._dtype: dtype} if self._dtype and dtype else {}
         self._passage.received = None if self._is_first else given
         try:
-            result = self.model(**kwargs).logits
+            result = self.model(**kwargs)
         except _Left as left:
             result = left.args[0]
         finally:
@@ -117,14 +98,28 @@ class Part(nn.Module):
         return result
 
 
+class LanguagePart(NamedTuple):
+    """A stage's module, and how it is called."""
+
+    module: Part
+    is_last: bool
+
+    def run(self, module: nn.Module, received: Carried | None, task: Task) -> Any:
+        """Return what crosses the next cut, or the task's result."""
+        output = module(
+            received.tensors[0] if received else task.kwargs["input_ids"], **task.kwargs
+        )
+        return task.finish(output, task.target) if self.is_last else Carried((output,))
+
+
 class LanguageLayers:
     """All that comes before the blocks, each block, and all that comes after. See `Layers`."""
 
-    inputs = staticmethod(_inputs)
+    varies = False
 
-    def __init__(self, model: Any, x: Any, kwargs: Mapping[str, Any], device: torch.device) -> None:
-        self._model, self._x, self._place = model, x, Place(device)
-        self._kwargs = _inputs(x, kwargs)[1]
+    def __init__(self, model: Any, example: Task, device: torch.device) -> None:
+        self._model, self._place = model, Place(device)
+        self._kwargs = {name: value for name, value in example.kwargs.items() if name != "labels"}
         check_can_stand_in(model, "The model")
         try:
             config = model.config.get_text_config(decoder=True)
@@ -156,20 +151,26 @@ class LanguageLayers:
             return [0]
         return [0, self.count - 1] if name in self._trace.before else [self.count - 1]
 
-    def for_measuring(self) -> dict[str, Any]:
+    def refresh(self) -> None:
+        """Do nothing."""
+
+    def trial(self, task: Task) -> Any:
+        """Run the uncut model, and leave no trace."""
+        with Sandbox(self._place.device) as sandbox:
+            sandbox.stand_in(self._model)
+            return task.finish(self._model.requires_grad_(False)(**task.kwargs), task.target)
+
+    def for_measuring(self, task: Task) -> dict[str, Any]:
         """Return the arguments of `measure`."""
         modules = [self._part(range(layer, layer + 1)) for layer in range(self.count)]
         for module, block in zip(modules[1:], self._blocks, strict=False):
             vars(module)["costs_as"] = block
-        return {"modules": modules, "x": self._x, "kwargs": self._kwargs}
+        given = {"x": task.kwargs["input_ids"], "kwargs": task.kwargs, "target": task.target}
+        return {"modules": modules, "loss_fn": task.finish, **given}
 
-    def output_of(self, measured: Any) -> Any:
-        """Return the logits."""
-        return measured
-
-    def parts(self, stages: Mapping[int, range], peers: Peers, count: int) -> dict[int, nn.Module]:
-        """Return the module of each of this rank's stages."""
-        return {index: self._part(layers) for index, layers in stages.items()}
+    def part(self, layers: range) -> LanguagePart:
+        """Return a stage's part."""
+        return LanguagePart(self._part(layers), layers.stop == self.count)
 
     def _part(self, layers: range) -> Part:
         def own(name: str, tensor: Tensor) -> Any:

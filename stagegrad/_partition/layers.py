@@ -1,40 +1,25 @@
-"""What a pipeline needs to know of a kind of model."""
+"""A model as a chain of layers."""
 
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, Protocol
+from typing import TypeAlias
 
+import torch
 from torch import nn
 
-from stagegrad.pipelining._runtime.peers import Peers
+from stagegrad._partition.calls import Task
+from stagegrad._partition.language import LanguageLayers, LanguagePart, is_language_model
+from stagegrad._partition.sequential import SequentialLayers, SequentialPart
+
+Layers: TypeAlias = LanguageLayers | SequentialLayers
+Part: TypeAlias = LanguagePart | SequentialPart
 
 
-class Inputs(Protocol):
-    """Turns a microbatch into the stages' arguments. It keeps no layer alive."""
-
-    def __call__(self, x: Any, kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Return the first stage's arguments and every stage's keywords, or refuse them."""
-
-
-class Layers(Protocol):
-    """A model as a chain of layers."""
-
-    count: int
-    inputs: Inputs
-
-    def users_of(self, name: str) -> Collection[int]:
-        """Return the layers that need the model's parameter or buffer of this name."""
-
-    def for_measuring(self) -> dict[str, Any]:
-        """Return the `modules`, `x` and `kwargs` for `measure`."""
-
-    def output_of(self, measured: Any) -> Any:
-        """Return what the loss takes, given the result of the last module that is measured."""
-
-    def parts(self, stages: Mapping[int, range], peers: Peers, count: int) -> dict[int, nn.Module]:
-        """Return the module of each of this rank's stages, out of `count`. A collective."""
-
-    def pieces(self, part: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-        """Yield the modules that hold a part's state, by their names in the model."""
-
-    def initialise(self, name: str, module: nn.Module) -> None:
-        """Give a module's own tensors the values that a new one has, where that is known."""
+def cut_model(model: nn.Module, example: Task, device: torch.device, cut_at: None = None) -> Layers:
+    """Return a model's layers, or refuse it."""
+    if isinstance(model, nn.Sequential):
+        return SequentialLayers(model, example, device)
+    if is_language_model(model):
+        return LanguageLayers(model, example, device)
+    raise TypeError(
+        f"Pipeline cuts an nn.Sequential or a transformers causal language model, and "
+        f"{type(model).__name__} is neither. Put its layers in an nn.Sequential."
+    )

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
+from stagegrad._partition.calls import Carried, Task
 from stagegrad._partition.copies import pieces_of
-from stagegrad._partition.layers import Inputs
-from stagegrad._partition.sandbox import leaving_no_trace
-from stagegrad._partition.signatures import arguments_for, keywords_of, signature_of
+from stagegrad._partition.sandbox import Sandbox
+from stagegrad._partition.signatures import arguments_for, signature_of
 from stagegrad._partition.trees import tensors_in
 from stagegrad._torch.tensors import version_of
-from stagegrad.pipelining._runtime.peers import Peers
 
 
 class _Slot(NamedTuple):
@@ -61,10 +60,6 @@ class _Packing:
         known, structure = tree_flatten(self._outline, _is_slot)
         given = iter(tensors)
         return tree_unflatten([next(given) if _is_slot(one) else one for one in known], structure)
-
-    def zeros(self, device: torch.device) -> list[Tensor]:
-        slots = filter(_is_slot, tree_flatten(self._outline, _is_slot)[0])
-        return [torch.zeros(slot.shape, dtype=slot.dtype, device=device) for slot in slots]
 
 
 _CONSTANT = bool | int | float | str | torch.dtype | None
@@ -115,22 +110,24 @@ class _Measured(nn.Module):
         return {"value": _call(self.costs_as, box["value"], kwargs)}
 
 
-class _Inputs(NamedTuple):
-    packing: _Packing
-    keywords: set[str] | None  # that some layer takes; None for any
+class SequentialPart(NamedTuple):
+    """A stage's module, and how it is called."""
 
-    def __call__(self, x: Any, kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if self.keywords is not None and (unused := kwargs.keys() - self.keywords):
-            raise TypeError(f"No layer of the model takes the keyword {min(unused)!r}")
-        return self.packing.pack(x), dict(kwargs)
+    module: Part
+
+    def run(self, module: nn.Module, received: Carried | None, task: Task) -> Any:
+        """Return what crosses the next cut, or the task's result."""
+        tensors = received.tensors if received else self.module._entry.pack(task.args[0])
+        output = module(*tensors, **task.kwargs)
+        return Carried(output) if self.module._exit else task.finish(output, task.target)
 
 
 class SequentialLayers:
     """The members of an `nn.Sequential`. See `Layers`."""
 
-    def __init__(
-        self, model: nn.Sequential, x: Any, kwargs: Mapping[str, Any], device: torch.device
-    ) -> None:
+    varies = False
+
+    def __init__(self, model: nn.Sequential, example: Task, device: torch.device) -> None:
         if inspect.unwrap(getattr(model.forward, "__func__", model.forward)) is not _FORWARD:
             raise ValueError(
                 f"{type(model).__name__} has a forward of its own, which cutting it would skip. "
@@ -141,59 +138,58 @@ class SequentialLayers:
             raise ValueError(
                 "The nn.Sequential has hooks, which cutting it would skip. Put them on its layers."
             )
-        self._model, self._x, self._kwargs, self._device = model, x, kwargs, device
+        self._model, self._device = model, device
         self._places = {name: index for index, name in enumerate(model._modules)}
         self.count = len(model)
-        taken = [keywords_of(layer) for layer in model]
-        names = None if None in taken else {name for one in taken for name in one or ()}
-        self._packing = _Packing(x, "x")
-        self.inputs: Inputs = _Inputs(self._packing, names)
-        self.inputs(x, kwargs)
+        self._entries: list[tuple[_Packing, bool]] = []
+        self.trial(example._replace(finish=lambda *_: None))
+
+    def refresh(self) -> None:
+        """Do nothing: the parts have the model's own layers."""
+
+    def trial(self, task: Task) -> Any:
+        """Run the uncut model, and leave no trace."""
+        value, entries = tree_map_only(Tensor, Tensor.clone, task.args[0]), []
+        for index, layer in enumerate(self._model):
+            given = tensors_in(value)
+            packing, versions = (
+                _Packing(value, f"Layer {index}'s input"),
+                list(map(version_of, given)),
+            )
+            with Sandbox(self._device) as sandbox:
+                sandbox.stand_in(layer)
+                value = _call(layer.requires_grad_(False), value, task.kwargs)
+            may_write = any(getattr(module, "inplace", False) for module in layer.modules())
+            entries.append((packing, may_write or versions != list(map(version_of, given))))
+        self._entries = self._entries or entries
+        with Sandbox(self._device):
+            return task.finish(value, task.target)
 
     def users_of(self, name: str) -> Collection[int]:
         """Return the layer that a tensor is in. One on the container goes with the first."""
         return [self._places.get(name.partition(".")[0], 0)]
 
-    def for_measuring(self) -> dict[str, Any]:
+    def for_measuring(self, task: Task) -> dict[str, Any]:
         """Return the arguments of `measure`."""
-        modules = [_Measured(layer) for layer in self._model]
-        return {"modules": modules, "x": {"value": self._x}, "kwargs": self._kwargs}
+        return {
+            "modules": [_Measured(layer) for layer in self._model],
+            "x": {"value": task.args[0]},
+            "kwargs": task.kwargs,
+            "target": task.target,
+            "loss_fn": lambda box, target: task.finish(box["value"], target),
+        }
 
-    def output_of(self, measured: Any) -> Any:
-        """Return the model's output."""
-        return measured["value"]
-
-    def parts(self, stages: Mapping[int, range], peers: Peers, count: int) -> dict[int, nn.Module]:
-        """Run each stage once, on its own rank, to tell the next what it will be given."""
+    def part(self, members: range) -> SequentialPart:
+        """Return a stage's part."""
         layers: list[Any] = list(self._model._modules.items())
-        parts: dict[int, nn.Module] = {}
-        entry: _Packing | None = self._packing
-        for index in range(count):
-            own = None
-            with peers.together():
-                if index in stages and entry is not None:
-                    part = parts[index] = Part(OrderedDict(layers[i] for i in stages[index]))
-                    vars(part).update(_stagegrad_copy=True, _entry=entry)
-                    output = self._try_out(part, is_first=index == 0)
-                    if index < count - 1:
-                        own = part._exit = _Packing(output, f"Layer {stages[index][-1]}'s output")
-            entry = next(filter(None, peers.gather(own)), None)
-        if 0 in parts:
-            for table in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
-                getattr(parts[0], table).update(getattr(self._model, table))
-        return parts
-
-    def _try_out(self, part: Part, *, is_first: bool) -> Any:
-        given = tensors_in(self._x) if is_first else part._entry.zeros(self._device)
-        given = [tensor.detach().to(self._device, copy=True) for tensor in given]
-        kwargs = tree_map_only(Tensor, lambda t: t.to(self._device, copy=True), dict(self._kwargs))
-        versions = list(map(version_of, given))
-        with leaving_no_trace(part, self._device), torch.no_grad():
-            output = part(*given, **kwargs)
-        # A dropout writes only in training.
-        may_write = any(getattr(module, "inplace", False) for module in part[0].modules())
-        part._writes_input = may_write or versions != list(map(version_of, given))
-        return output
+        part = Part(OrderedDict(layers[i] for i in members))
+        vars(part).update(_stagegrad_copy=True, _entry=self._entries[members.start][0])
+        part._writes_input = any(self._entries[i][1] for i in members)
+        if members.stop < self.count:
+            part._exit = self._entries[members.stop][0]
+        for table in ("_parameters", "_buffers", "_non_persistent_buffers_set") * (0 in members):
+            getattr(part, table).update(getattr(self._model, table))
+        return SequentialPart(part)
 
     def pieces(self, part: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         """Yield the part, and its layers."""

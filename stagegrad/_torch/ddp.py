@@ -35,6 +35,14 @@ def require_reduced(module: DistributedDataParallel) -> None:
     module._check_reducer_finalized()
 
 
+def abandon_reduction(module: DistributedDataParallel) -> None:
+    """Reset a reducer that an error has left in the middle of a reduction."""
+    try:
+        require_reduced(module)
+    except RuntimeError:
+        module.reducer._reset_state()
+
+
 def was_armed_by_forward(module: DistributedDataParallel) -> bool:
     """Whether the latest forward pass armed the reducer, and `note_reduced` has not followed."""
     return module.require_forward_param_sync is True

@@ -25,6 +25,12 @@ def reducing_function() -> type | None:
     return None if groups is None else groups.RegisterPostBackwardFunction
 
 
+def begin_microbatch(root: Any) -> None:
+    """Say before a forward pass that its backward pass will be ended by hand."""
+    if _ENDS_MANUALLY:
+        root.set_manual_backward_finalization(True)
+
+
 def hold_reduction(root: Any) -> None:
     """Keep the next backward pass from reducing gradients or resharding."""
     if not _ENDS_MANUALLY:

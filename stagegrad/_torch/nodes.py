@@ -70,3 +70,8 @@ def plain_operand(node: object, name: str) -> torch.Tensor | None:
     """Return the saved tensor of this name without unpacking it, or None if a hook holds it."""
     saved = getattr(node, f"_raw_saved_{name}")
     return saved.data if saved.unpack_hook is None else None
+
+
+def make_oldest(node: Any) -> None:
+    """Have a node count as made before all others, though each thread numbers its own."""
+    node._set_sequence_nr(0)

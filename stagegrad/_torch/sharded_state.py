@@ -111,6 +111,21 @@ def reshard(module: Module) -> None:
             unit.reshard()
 
 
+def reduce(root: Any) -> None:
+    """Reduce the gradients that a step's backward passes have held back, and reshard."""
+    root.set_reshard_after_backward(True)
+    root.set_requires_gradient_sync(True)
+    if since(2, 15):
+        root.finalize_backward()
+        root.set_manual_backward_finalization(False)
+        return
+    root.set_is_last_backward(True)
+    for state in root._get_fsdp_state()._state_ctx.all_states:
+        for group in _groups(state):
+            group.post_backward()
+    fsdp.end_backward(root)
+
+
 def settle(root: Module) -> None:
     """End a backward pass, and move even the gradients that came late to their accumulators."""
     for state in _states(_parts(root)):

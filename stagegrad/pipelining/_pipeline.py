@@ -1,30 +1,34 @@
 """Pipeline: measures a model, fits a schedule to it, and runs it."""
 
+import math
 import os
-import warnings
-import zlib
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self, TypeAlias
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
 
 from stagegrad._numbers import to_amount
-from stagegrad._partition.copies import is_copy
-from stagegrad._partition.trees import size_of, tensors_in
-from stagegrad.pipelining._adapters.fitted import FittedSchedule
-from stagegrad.pipelining._adapters.stage import PipelineStage
-from stagegrad.pipelining._planning.arguments import Request, scalar_loss
-from stagegrad.pipelining._runtime.devices import as_one_rank, find_peers
+from stagegrad._partition.trees import size_of
+from stagegrad.pipelining._planning.arguments import Settings, refuse_differences
+from stagegrad.pipelining._planning.planner import Planner
+from stagegrad.pipelining._runtime.devices import find_peers
+from stagegrad.pipelining._runtime.peers import Peers
+from stagegrad.pipelining._runtime.runtime import Runtime
+from stagegrad.pipelining._stage.stage import Stage, share_warnings
 from stagegrad.pipelining._stage.timing import TimedPass
-from stagegrad.pipelining._training.batches import Batch, moved
-from stagegrad.pipelining._training.clipping import clip
+from stagegrad.pipelining._training.batches import Batch, named_tensors
+from stagegrad.pipelining._training.example import study
+from stagegrad.pipelining._training.gradients import clip
+from stagegrad.pipelining._training.inputs import form_of
 from stagegrad.pipelining._training.local import take_local_model
+from stagegrad.pipelining._training.steps import Start, Steps
 from stagegrad.pipelining._training.weights import Weights
 from stagegrad.schedules import Schedule
+from stagegrad.schedules.problem import check_size
 
-_DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+Limit: TypeAlias = float | str | Sequence[float | str] | None
 
 
 class Pipeline(Weights):
@@ -34,24 +38,29 @@ class Pipeline(Weights):
     part of the model, under the uncut model's names.
 
     Args:
-        model: An `nn.Sequential`, or a `transformers` causal language model. It may be on the
-            meta device. The pipeline shares this rank's layers with it, and keeps no others.
-        x: An example batch, as large as any that will come. Its first dimension is the batch.
-        target: The example's target.
-        loss_fn: Called as `loss_fn(output, target)` on each microbatch. It returns a scalar.
-        microbatches: How many equal parts a batch is divided into.
-        memory: The most bytes that a step may allocate on a rank, apart from `.grad`: one
-            number, or one for each rank.
+        model: Any module. It may be on the meta device. The pipeline shares this rank's layers
+            with it, and keeps no others.
+        x: An example batch, as large as any that will come. A mapping is the model's keywords,
+            and a tuple its arguments. An `nn.Sequential` is given `x` as it is.
+        target: The example's target, for `loss_fn`.
+        loss_fn: Called as `loss_fn(output, target)` on each microbatch. It returns a scalar, or
+            that and a dict of metrics. By default the loss is the model's own.
+        count: Called as `count(x, target)` on each microbatch, for the weight of its loss. By
+            default that is the number of labels that a cross-entropy averages over, or of rows.
+        microbatches: How many parts a batch is divided into.
+        memory: The most bytes that a step may allocate on a rank, apart from `.grad`: a number, a
+            size such as "8GiB", or one of those for each rank.
+        device_memory: The same for all that is on a rank: weights, gradients, the optimizer's
+            state and the step. On an accelerator it is by default most of what is free.
+        optimizer_copies: The size of the optimizer's state, as a multiple of the trained weights'.
         kwargs: The example's keyword inputs, such as `attention_mask`.
+        cut_at: The names of the modules to cut before, for a model that has no list of blocks.
         group: The pipeline's ranks. By default all of them, or this process alone.
-        device: Where this rank's layers run. By default, where the model or `x` is.
+        device: As for `init_distributed`. By default, the accelerator that the model or `x` is on.
         fuse: As for `PipelineStage`.
         wrap: Applied to each stage's module, for FSDP2, DDP or compiling. With it, every rank of
             the default group must build a pipeline, so that replicas agree on one schedule.
-        schedule: A `Schedule` to run, in place of measuring and fitting.
-
-    Attributes:
-        schedule: The plan.
+        schedule: A `Schedule` to run, in place of fitting one.
     """
 
     def __init__(
@@ -60,11 +69,15 @@ class Pipeline(Weights):
         x: Any,
         *,
         target: Any = None,
-        loss_fn: Callable[[Any, Any], Tensor],
+        loss_fn: Callable[[Any, Any], Any] | None = None,
+        count: Callable[[Any, Any], float | Tensor] | None = None,
         microbatches: int | None = None,
-        memory: float | Sequence[float] | None = None,
+        memory: Limit = None,
+        device_memory: Limit = None,
+        optimizer_copies: float = 2,
         kwargs: Mapping[str, Any] | None = None,
-        group: ProcessGroup | None = None,
+        cut_at: Iterable[str] | None = None,
+        group: dist.ProcessGroup | None = None,
         device: torch.device | str | int | None = None,
         fuse: bool = False,
         wrap: Callable[[nn.Module], nn.Module] | None = None,
@@ -72,36 +85,95 @@ class Pipeline(Weights):
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
-        peers = find_peers(model, x, group, device)
         batch = Batch(x, target, {} if kwargs is None else kwargs)
-        request = Request(model, batch, loss_fn, microbatches, memory, fuse, wrap, schedule)
-        layers, schedule = request.plan(peers)
+        peers = find_peers(group, _accelerator_of(model, batch) if device is None else device)
+        has_replicas = wrap is not None and schedule is None and dist.is_initialized()
+        everyone = Peers(None, peers.device) if has_replicas else peers
+        given: Any = loss_fn, count, microbatches, memory, device_memory, optimizer_copies, cut_at
+        settings = _agreed(Settings(*given, fuse, wrap, schedule), model, batch, peers, everyone)  # type: ignore[call-arg]
 
-        super().__init__(model, take_local_model(model, layers, schedule, wrap, peers), peers)
-        self.schedule = schedule
-        self._inputs, self._fuse = layers.inputs, fuse
-        self._loss = _ScaledLoss(loss_fn, self.schedule.microbatches)
-        self._most_input = None if memory is None else size_of(x)
-        self._weights = list(self.parameters())
-        self._trained: list[bool] = []  # which weights required grad when the runners were made
-        self._runners: dict[str, FittedSchedule] = {}
-        self._last_runner: FittedSchedule | None = None
+        with everyone.together():
+            options = {"loss_fn": loss_fn, "count": count, "cut_at": cut_at}
+            studied, example = study(
+                model, batch, peers.device, microbatches=settings.microbatches, **options
+            )
+            _check_layers(studied.layers.count, settings, peers.size)
+        reserved = max(everyone.gather(_brought(batch, peers.device)))
+        planner = Planner(studied.layers, settings, peers, everyone)
+        schedule = planner.cut(model, example.task, reserved)
+        local = take_local_model(model, studied.layers, schedule, wrap, peers)
+        super().__init__(model, local, peers)
 
-    def step(self, x: Any, target: Any = None, **kwargs: Any) -> Tensor:
-        """Add the gradient of the microbatches' mean loss to `.grad`, and return that mean."""
-        return self._run(Batch(x, target, kwargs), trains=True)
+        stages = [
+            Stage(module, index, len(schedule.stages), peers.device, fuse=fuse)
+            for index, module in local.modules.items()
+        ]
+        share_warnings(stages, {"memory"})  # the plan has counted what W holds
+        remembers, varies = peers.device.type != "cpu", studied.layers.varies
+        self._runtime = Runtime(stages, schedule, peers, remembers=remembers, varies=varies)
+        runs_all = dist.is_initialized() and dist.get_world_size() > peers.size
+        self._steps = Steps(studied, local, self._runtime, peers, runs_all=runs_all)
+        self._planner = planner
+        mode = tuple(row[0] for row in peers.table([self._steps.mode()]))
+        modules = list(local.modules.values())
+        self._runtime.use(planner.settle(schedule, modules, mode, example.form, reserved))
 
-    def evaluate(self, x: Any, target: Any = None, **kwargs: Any) -> Tensor:
-        """Return the microbatches' mean loss. Call `eval()` first to turn dropout off."""
-        return self._run(Batch(x, target, kwargs), trains=False)
+    @property
+    def schedule(self) -> Schedule:
+        """The plan. Under a limit on memory, its order may change with the steps."""
+        return self._runtime.schedule
+
+    @property
+    def metrics(self) -> dict[str, Tensor]:
+        """The weighted means of the metrics that `loss_fn` gave in the last step or evaluation."""
+        return self._steps.metrics
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        """This rank's stages, for their `summary()` and `register_pass_hook()`."""
+        return tuple(self._runtime.stages.values())
+
+    def step(
+        self, x: Any, target: Any = None, *, num_items_in_batch: Any = None, **kwargs: Any
+    ) -> Tensor:
+        """Add the gradient of the batch's loss to `.grad`, and return that loss.
+
+        The loss is the weighted mean of the microbatches'. `num_items_in_batch` takes the place of
+        the weights' sum, so that several steps make one batch.
+        """
+        batch = Batch(x, target, kwargs)
+        start = self._start("step", batch, num_items_in_batch)
+        reserved = _brought(batch, self._peers.device)
+        if order := self._planner.order_for(start.mode, start.tasks, start.forms, reserved):
+            self._runtime.use(order)
+        self._is_trained = True
+        return self._steps.loss(start, trains=True)
+
+    def evaluate(
+        self, x: Any, target: Any = None, *, num_items_in_batch: Any = None, **kwargs: Any
+    ) -> Tensor:
+        """Return the loss that `step` would. Call `eval()` first to turn dropout off."""
+        start = self._start("evaluate", Batch(x, target, kwargs), num_items_in_batch)
+        return self._steps.loss(start, trains=False)
+
+    def predict(
+        self,
+        x: Any,
+        target: Any = None,
+        fn: Callable[[Any, Any], Any] | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Return the outputs that `loss_fn` would get, joined along the batch, on every rank.
+
+        `fn(output, target)` shrinks each microbatch's before it is kept. Outputs that differ in
+        another size than their first come as `Microbatches`.
+        """
+        return self._steps.outputs(self._start("predict", Batch(x, target, kwargs), None), fn)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip the gradients by the norm of the uncut model's, and return that norm."""
-        most, order = (
-            to_amount(value, name, float("inf"))
-            for value, name in ((max_norm, "max_norm"), (float(norm_type), "norm_type"))
-        )
-        if order == 0:
+        most = to_amount(max_norm, "max_norm", math.inf)
+        if (order := to_amount(float(norm_type), "norm_type", math.inf)) == 0:
             raise ValueError("norm_type must be more than 0")
         return clip(self.parameters(), set(self._local.ties.elsewhere()), most, order, self._peers)
 
@@ -112,127 +184,59 @@ class Pipeline(Weights):
                 module.train(mode)
         return super().train(mode)
 
-    @property
-    def stages(self) -> tuple[PipelineStage, ...]:
-        """This rank's stages in the last step, for their `summary()`."""
-        return () if self._last_runner is None else tuple(self._last_runner._stages)
-
     def timeline(self) -> list[list[TimedPass]]:
         """As `FittedSchedule.timeline`, for the last `step`."""
-        return self._stepped().timeline()
+        return self._runtime.timeline()
 
     def draw(self, path: str | os.PathLike[str]) -> None:
         """As `FittedSchedule.draw`, for the last `step`."""
-        self._stepped().draw(path)
+        self._runtime.draw(path)
 
-    def _stepped(self) -> FittedSchedule:
-        if self._last_runner is None:
-            raise RuntimeError("There is no timeline before a step has finished.")
-        return self._last_runner
+    def _start(self, call: str, batch: Batch, items: Any) -> Start:
+        def check() -> None:
+            if call == "step" and not torch.is_grad_enabled():
+                raise RuntimeError("step() needs gradients. Call evaluate() under torch.no_grad().")
+            self._check_loaded()
 
-    def _run(self, batch: Batch, trains: bool) -> Tensor:
-        runner, microbatches = self._begin(batch, trains)
-        self._local.ties.before_step(trains)
-        args, kwargs, targets = map(list, zip(*microbatches, strict=True))
-        mean, code = runner._run(args, kwargs, targets, trains)
-        if trains:
-            self._local.ties.after_step()
-            self._last_runner, self._is_trained = runner, True
-        return torch.tensor(mean, dtype=_DTYPES[int(code)], device=self._peers.device)
-
-    def _begin(self, batch: Batch, trains: bool) -> tuple[FittedSchedule, list[tuple[Any, ...]]]:
-        """Check a step's arguments on every rank, before any message is sent."""
-        error, figures = None, [0, 0]
-        try:
-            self._check_ready(batch, trains)
-            microbatches = self._split(batch)
-            kind = self._kind_of_step(batch, trains)
-            figures = [zlib.crc32((kind + batch.form()).encode()), batch.checksum()]
-        except Exception as caught:
-            error = caught
-        trained = [weight.requires_grad for weight in self._weights]
-        table = self._peers.table([error is not None, trained != self._trained, *figures])
-        failed, stale, forms, values = map(set, zip(*table, strict=True))
-        if any(failed):
-            with self._peers.together():
-                if error is not None:
-                    raise error
-        if len(forms) > 1 or len(values) > 1:
-            difference = "shapes, or in what they are to do" if len(forms) > 1 else "values"
-            raise ValueError(
-                f"The ranks' batches differ in their {difference}. Every rank of a pipeline must "
-                "make the same call with the same batch: seed the data alike, and divide it only "
-                "among data-parallel replicas."
-            )
-        if any(stale):  # which gradients are sent is found once for each runner
-            self._runners, self._trained = {}, trained
-        if kind not in self._runners:
-            self._runners[kind] = self._new_runner()
-        return self._runners[kind], microbatches
-
-    def _check_ready(self, batch: Batch, trains: bool) -> None:
-        if trains and not torch.is_grad_enabled():
-            raise RuntimeError("step() needs gradients. Call evaluate() under torch.no_grad().")
-        self._check_loaded()
-        if (model := self._model()) is not None and model.training != self.training:
-            self.training = model.training  # the model's own layers have followed it already
-            for module in self._local.modules.values():
-                for part in filter(is_copy, module.modules()):
-                    part.training = model.training
-        if trains and self._most_input is not None and size_of(batch.x) > self._most_input:
-            self._most_input = None
-            warnings.warn(
-                "This batch is larger than the example, so the step may need more than memory=. "
-                "Build the pipeline with the largest batch as its example.",
-                stacklevel=5,
-            )
-
-    def _split(self, batch: Batch) -> list[tuple[Any, ...]]:
-        """Return each microbatch's arguments, keywords and target, as this rank needs them."""
-        device, own = self._peers.device, self._local.modules
-        microbatches = []
-        for x, target, keywords in batch.split(self.schedule.microbatches):
-            args, kwargs = self._inputs(x, keywords)
-            is_last = len(self.schedule.stages) - 1 in own
-            microbatches.append((args if 0 in own else (), kwargs, target if is_last else None))
-        if all(tensor.device == device for tensor in tensors_in(tuple(batch))):
-            return microbatches
-        return list(moved(microbatches, device))
-
-    def _kind_of_step(self, batch: Batch, trains: bool) -> str:
-        """Return all that may change the dtypes and the dimensions that the stages exchange."""
-        device = self._peers.device.type
-        casts = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        inputs = [(t.dtype, t.dim(), t.requires_grad) for t in tensors_in(batch.x)]
-        return repr((trains, casts, inputs, sorted(batch.kwargs)))
-
-    def _new_runner(self) -> FittedSchedule:
-        count, peers = len(self.schedule.stages), self._peers
-        options: dict[str, Any] = {"group": peers.group, "fuse": self._fuse, "dynamic_shapes": True}
-        with as_one_rank():
-            stages = [
-                PipelineStage(module, index, count, peers.device, **options)
-                for index, module in self._local.modules.items()
-            ]
-        for stage in stages:
-            stage._monitor.warned.add("memory")  # the plan has counted what W holds
-        runner = FittedSchedule(stages, self.schedule, self._loss, scale_grads=False)
-        runner._sum_up = _total_and_dtype
-        return runner
+        if (model := self._model()) is not None:
+            self.training = model.training
+        if isinstance(batch.x, Mapping) and "num_items_in_batch" in batch.x:  # as a Trainer has it
+            x = dict(batch.x)
+            batch, items = batch._replace(x=x), x.pop("num_items_in_batch")
+        return self._steps.start(call, batch, items, check)
 
 
-def _total_and_dtype(losses: list[Tensor]) -> tuple[float, int]:
-    if not losses:
-        return 0.0, 0
-    dtype = losses[0].dtype
-    return float(sum(loss.double() for loss in losses)), dtype in _DTYPES and _DTYPES.index(dtype)
+def _accelerator_of(model: nn.Module, batch: Batch) -> torch.device | str | None:
+    tensors = (*(tensor for _, tensor in named_tensors(batch)), *model.parameters())
+    found = next((one.device for one in tensors if not (one.is_cpu or one.is_meta)), None)
+    # Before anyone has chosen a device for this rank, `.cuda()` gives the first on every rank.
+    is_unchosen = "LOCAL_RANK" in os.environ and found is not None and found.index == 0
+    return found.type if found and is_unchosen else found
 
 
-class _ScaledLoss:
-    """A microbatch's part in the mean. Scaling it spares a pass over every gradient."""
+def _agreed(
+    given: Settings, model: nn.Module, example: Batch, peers: Peers, everyone: Peers
+) -> Settings:
+    """Return the settings, checked, or raise on every rank."""
+    with peers.together():
+        settings = given.checked(peers.size)
+        summary = {"number of ranks": peers.size} | settings.summary(model)
+        shapes = {"example's shapes": form_of(example)[0]}
+    refuse_differences(peers.gather(summary | shapes))
+    if everyone.size > peers.size:
+        refuse_differences(everyone.gather(summary))
+    return settings
 
-    def __init__(self, loss_fn: Callable[[Any, Any], Tensor], microbatches: int) -> None:
-        self._loss_fn, self._microbatches = loss_fn, microbatches
 
-    def __call__(self, output: Any, target: Any) -> Tensor:
-        return scalar_loss(self._loss_fn, output, target) / self._microbatches
+def _check_layers(count: int, settings: Settings, ranks: int) -> None:
+    check_size(count, ranks, settings.microbatches)
+    if settings.schedule and (planned := settings.schedule.stages[-1][-1] + 1) != count:
+        raise ValueError(
+            f"The schedule is for {planned} layers, and the model has {count}. A language model "
+            "has two more than its blocks."
+        )
+
+
+def _brought(batch: Batch, device: torch.device) -> int:
+    """Return the bytes of a batch's copy on the device."""
+    return size_of(list({one for _, one in named_tensors(batch) if one.device != device}))

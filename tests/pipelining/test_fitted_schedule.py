@@ -136,7 +136,7 @@ class Brittle(nn.Linear):
 @on_ranks(2)
 def test_every_rank_hears_of_a_failure_and_the_next_step_is_right(dynamic_shapes):
     pipeline = Fitted(named("ZBVZeroBubble"), Brittle, dynamic_shapes=dynamic_shapes)
-    for step, fuse in enumerate([1, 2, *range(1, 25)]):  # the first two fail in finding shapes
+    for step, fuse in enumerate(range(1, 25)):
         data = functools.partial(batch, lengths=(2 + step % 3 * dynamic_shapes,))
         culprit = step % 2
         Brittle.fuse = fuse if dist.get_rank() == culprit else -1
@@ -144,17 +144,40 @@ def test_every_rank_hears_of_a_failure_and_the_next_step_is_right(dynamic_shapes
             pipeline.step(*data(0))
         if dist.get_rank() != culprit:
             assert f"Rank {culprit} failed with KeyError: 'burnt'" in str(caught.value)
-        if step:
-            pipeline.assert_like_one_process(data, steps=1)
+        pipeline.assert_like_one_process(data, steps=1)
 
 
 @on_ranks(2)
-def test_a_missing_target_or_a_changed_shape_is_an_error_on_every_rank():
+def test_a_missing_target_or_an_uneven_batch_is_an_error_on_every_rank():
     pipeline, (x, _) = Fitted(named("1F1B")), batch(0)
     with pytest.raises((ValueError, RuntimeError), match="must pass target="):
         pipeline.step(x, None)
-    with pytest.raises(RuntimeError, match="dynamic_shapes=True"):
-        pipeline.step(*batch(0, rows=16))
+    pipeline.assert_like_one_process(functools.partial(batch, rows=16))
+    with pytest.raises(RuntimeError, match="run the step again"):
+        pipeline.step(*batch(0, rows=7))
+    pipeline.assert_like_one_process(functools.partial(batch, rows=7))
+
+
+@on_ranks(2)
+def test_uneven_microbatches_with_dynamic_shapes():
+    pipeline = Fitted(named("ZBVZeroBubble"), dynamic_shapes=True)
+    pipeline.assert_like_one_process(functools.partial(batch, rows=7))
+
+
+@on_ranks(2)
+def test_a_dw_builder_takes_the_place_of_the_weight_pass():
+    calls = []
+    pipeline = Fitted(named("ZBVZeroBubble"), dw_builder=lambda: lambda: calls.append("W"))
+    pipeline.assert_like_one_process(steps=1)
+    assert len(calls) == 4 * len(pipeline.stages)
+
+
+@on_ranks(2)
+def test_stages_of_a_traced_model():
+    pipeline = Fitted(plan := named("ZBVZeroBubble"))
+    pipeline.build_schedule = lambda: None
+    pipeline.trace(batch(0)[0][:2])
+    pipeline.schedule = FittedSchedule(pipeline.stages, plan, loss_fn=mse)
     pipeline.assert_like_one_process()
 
 

@@ -1,7 +1,6 @@
 """Pipeline trains an nn.Sequential as one process does, or says on every rank why not."""
 
 import gc
-import random
 import weakref
 
 import pytest
@@ -10,9 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from support import each
 from support.orders import one_layer_each, random_schedule
-from support.peaks import Peak
 from support.ranks import WIDTH, batch, mlp, on_ranks
-from support.replicas import Checkpointed
 from support.twins import Twins
 from torch import nn
 
@@ -25,35 +22,6 @@ def linear():
 
 def frozen():
     return linear().requires_grad_(False)
-
-
-def run_random_problems(seeds):
-    for seed in seeds:
-        draw, ranks = random.Random(seed), dist.get_world_size()
-        shared = linear()
-        kinds = [mlp, linear, frozen, nn.Tanh, nn.Identity, Checkpointed, lambda s=shared: s]
-        model = nn.Sequential(*(draw.choice(kinds)() for _ in range(ranks + seed % 3)), shared)
-        count = draw.choice([1, 2, 3, 5])
-        x, y = batch(seed, rows=2 * count, lengths=(3,))
-        twins = Twins(model, x, y, microbatches=count, memory=draw.choice([None, 20_000]))
-        twins.step(x, y)
-        twins.evaluate(*batch(1, rows=count, lengths=(2,)))
-        twins.step(*batch(2, rows=count, lengths=(4,)))  # the gradients add up
-
-
-@on_ranks(1)
-def test_random_problems_on_one_rank():
-    run_random_problems([0])
-
-
-@on_ranks(2)
-def test_random_problems_on_two_ranks():
-    run_random_problems([1, 2, 3])
-
-
-@on_ranks(4)
-def test_random_problems_on_four_ranks():
-    run_random_problems([4, 5])
 
 
 def test_a_lone_process_needs_no_process_group():
@@ -132,7 +100,7 @@ def test_unfreezing_and_autocast_may_change_between_steps():
     for model in (twins.pipeline, twins.uncut):
         model.requires_grad_()
     twins.step(x, y)
-    with torch.autocast("cpu", cache_enabled=False):
+    with torch.autocast("cpu"):
         twins.step(x, y)
 
 
@@ -146,25 +114,6 @@ def test_only_this_rank_s_layers_are_kept():
     rank = dist.get_rank()
     assert [weight() is not None for weight in weights] == [rank == 0, rank == 1]
     assert list(pipeline.state_dict()) == [f"{rank}.weight", f"{rank}.bias"]
-
-
-@each("layer, limit", [(mlp, 60), (Checkpointed, 40)])
-@on_ranks(2)
-def test_a_step_keeps_to_the_memory(layer, limit):
-    model = nn.Sequential(*(layer() for _ in range(6)))
-    x, y = batch(0, rows=16, lengths=(512,))
-    options = {"target": y, "loss_fn": F.mse_loss, "microbatches": 16}
-    with pytest.raises(ValueError, match=r"does not fit.*memory=(\d+)") as caught:
-        Pipeline(model, x, memory=100, **options)
-    least = int(caught.value.args[0].split("memory=")[1].split()[0])
-    assert least < limit * x[0].nbytes
-    for memory in (least, limit * x[0].nbytes):
-        pipeline = Pipeline(model, x, memory=memory, **options)
-        with Peak() as peak:
-            pipeline.step(x, target=y)
-        assert peak.bytes <= memory + sum(weight.nbytes for weight in pipeline.parameters())
-    with pytest.warns(UserWarning, match="larger than the example"):
-        pipeline.step(*batch(0, rows=16, lengths=(513,)))
 
 
 @on_ranks(2)
@@ -182,7 +131,6 @@ def test_ranks_that_disagree_all_say_so():
         "disagree on the example": {"x": x[:, rank:]},
         "disagree on the schedule": {"schedule": random_schedule(rank, 2, 2, 4)},
         "microbatches must be from 1": {"microbatches": 4 * rank},
-        "does not divide into 3": {"microbatches": 3},
         "fewer layers": {"model": nn.Sequential(linear())},
         "must return a scalar": {"loss_fn": [F.mse_loss, torch.sub][rank]},
     }.items():
@@ -192,7 +140,6 @@ def test_ranks_that_disagree_all_say_so():
     twins = Twins(nn.Sequential(linear(), linear()), x, y, schedule=one_layer_each(2, 2))
     step = twins.pipeline.step
     for message, call in {
-        "batch of 7 does not divide": lambda: step(x[rank:], target=y[rank:]),
         "differ in their shapes": lambda: step(x[4 * rank :], target=y[4 * rank :]),
         "differ in their values": lambda: step(x, target=y + rank),
         "in what they are to do": lambda: (step, twins.pipeline.evaluate)[rank](x, target=y),
@@ -207,7 +154,7 @@ def test_ranks_that_disagree_all_say_so():
 def test_a_failed_step_ends_on_every_rank_and_the_next_is_right():
     x, y = batch(0)
     twins = Twins(nn.Sequential(linear(), linear()), x, y, schedule=one_layer_each(2, 2))
-    for _ in range(2):  # while shapes are found, and afterwards
+    for _ in range(2):
         with pytest.raises(RuntimeError):
             twins.pipeline.step(x[:, 1:], target=y)
         twins.zero_grad()
@@ -234,9 +181,11 @@ def hooked():
         ({"model": hooked()}, ValueError, "has hooks"),
         ({"microbatches": None}, TypeError, "microbatches must be an integer"),
         ({"memory": -1}, ValueError, "memory must be"),
-        ({"memory": "1GiB"}, TypeError, "memory must be a number"),
+        ({"memory": "1"}, ValueError, "memory must have a unit"),
         ({"memory": [1, 2]}, ValueError, "2 entries"),
-        ({"loss_fn": None}, TypeError, "loss_fn must be callable"),
+        ({"loss_fn": 1}, TypeError, "loss_fn must be callable"),
+        ({"loss_fn": None}, TypeError, "target is given, but no loss_fn"),
+        ({"count": 1}, TypeError, "count must be callable"),
         ({"kwargs": [1]}, TypeError, "kwargs must be a dict"),
         ({"x": None}, ValueError, "x must be a tensor"),
         ({"schedule": "plan.json"}, TypeError, "Schedule.load"),

@@ -23,7 +23,7 @@ from support.replicas import Checkpointed, layers, sharded
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from stagegrad.pipelining import _monitor
+from stagegrad.pipelining._stage import monitor
 
 
 class Opaque(nn.Linear):
@@ -160,6 +160,6 @@ def test_one_warning_when_checkpointing_multiplies_what_is_held(layer, limit, co
 
 @on_ranks(1)
 def test_an_unchanged_graph_is_studied_once():
-    with mock.patch.object(_monitor, "measure_kept", wraps=_monitor.measure_kept) as measure:
+    with mock.patch.object(monitor, "measure_kept", wraps=monitor.measure_kept) as measure:
         train(Pipeline("zbv", layers, depth=1, stage=stage_with(hold_limit=2**10)), steps=3)
     assert measure.call_count == 2

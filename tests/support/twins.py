@@ -36,7 +36,9 @@ class Twins:
             output = (self._call or _call)(self.uncut, _rows(x, rows), **keywords)
             loss = self.loss_fn(output, y[rows]) / count
             if weight is not None:
-                (weight * loss).backward()
+                with torch.autocast("cpu", enabled=False):
+                    (weight * loss).backward()
+                torch.clear_autocast_cache()
             mean = mean + loss.detach()
         return mean
 
@@ -59,6 +61,17 @@ class Twins:
     def zero_grad(self):
         self.uncut.zero_grad()
         self.pipeline.zero_grad()
+
+
+def assert_trains_alike(pipeline, uncut, loss, want):
+    """Compare a step with the backward pass of the uncut model's loss on the whole batch."""
+    want.backward()
+    torch.testing.assert_close(loss, want.detach())
+    for name, weight in pipeline.named_parameters():
+        wanted = uncut.get_parameter(name).grad
+        torch.testing.assert_close(
+            whole(weight.grad), wanted, msg=lambda text, n=name: f"{n}: {text}"
+        )
 
 
 def _call(model, x, **kwargs):

@@ -21,11 +21,6 @@ class Announcements:
         self._promised: list[Form] | None = None  # for the rest of the step
         self._expected: list[Form] | None = None
 
-    @property
-    def is_listening(self) -> bool:
-        """Whether an announcement comes ahead of the next microbatch."""
-        return self._expected is None
-
     def announce(self, ops: Sequence[dist.P2POp], forms: list[Form], is_uneven: bool) -> None:
         """Tell the peer of each send its sizes, unless it knows them."""
         if self._promised is None:

@@ -1,29 +1,30 @@
 """FittedSchedule: any `Schedule`, run on stagegrad's stages."""
 
+import functools
 import os
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import schedules as _schedules
+from torch.distributed.pipelining.stage import _normalize_model_output_as_tuple as as_tuple
 
 from stagegrad._engine.arguments import to_flag
-from stagegrad._plan.text import as_time
-from stagegrad._torch import fsdp, sharded_state
-from stagegrad._torch.releases import since
-from stagegrad.pipelining._adapters.stage import _Stage
-from stagegrad.pipelining._runtime.interpreter import Journey, Work
-from stagegrad.pipelining._runtime.itinerary import itineraries
+from stagegrad._partition.calls import Carried
+from stagegrad._torch import fsdp
+from stagegrad._torch.tensors import tree_map_only
+from stagegrad.pipelining._adapters.stage import Adapter
+from stagegrad.pipelining._adapters.steps import shapes_in
+from stagegrad.pipelining._runtime.forms import MeshName, find_mesh, mesh_name
+from stagegrad.pipelining._runtime.interpreter import Work
 from stagegrad.pipelining._runtime.peers import Peers
-from stagegrad.pipelining._runtime.timeline import KINDS, Recording
+from stagegrad.pipelining._runtime.runtime import Runtime
+from stagegrad.pipelining._stage.microbatch import Gradients
+from stagegrad.pipelining._stage.stage import Output, Stage
 from stagegrad.pipelining._stage.timing import TimedPass
 from stagegrad.schedules import Schedule
-from stagegrad.schedules.program import Kind, Pass
-from stagegrad.schedules.timeline import Panel, draw_timelines
-
-_SKIPS = "A stage sends past the next stage. Pass that tensor on through the stages between."
 
 
 class FittedSchedule(_schedules.PipelineScheduleMulti):
@@ -41,6 +42,7 @@ class FittedSchedule(_schedules.PipelineScheduleMulti):
     """
 
     _stages: list[Any]
+    _recovers_by_itself = True
 
     def __init__(
         self,
@@ -59,47 +61,24 @@ class FittedSchedule(_schedules.PipelineScheduleMulti):
         self.schedule = schedule
         self.stage_index_to_group_rank = dict(enumerate(schedule.placement))
         self._peers = Peers(own[0].group, own[0].device)
-        self._itineraries = {
-            has_backward: itineraries(schedule, has_backward=has_backward)[self.rank]
-            for has_backward in (False, True)
-        }
-        self._recording: Recording | None = None
-        self._is_agreed = False
-        self._left_no_messages = False  # by the step that has just failed
-        # The exchange that ends a step carries these numbers about each rank's losses.
-        self._sum_up: Callable[[list[Any]], Sequence[float]] = lambda losses: ()
-        self._sums: list[list[float]] = []
+        cores: list[Any] = [_WithBuilder(one) if one.dw_builder else one.core for one in own]
+        meshes = functools.partial(_find_mesh, own)
+        self._runtime = Runtime(cores, schedule, self._peers, meshes=meshes)
+        self._is_dynamic: bool | None = None  # known once the ranks have compared their schedules
 
     def timeline(self) -> list[list[TimedPass]]:
         """Return each rank's passes in the last step, in seconds since it began.
 
         Every rank must call this.
         """
-        if self._recording is None:
-            raise RuntimeError("There is no timeline before a step has finished.")
-        return self._recording.gather(self._peers)
+        return self._runtime.timeline()
 
     def draw(self, path: str | os.PathLike[str]) -> None:
         """Save the last step's timeline above the plan's, as `Schedule.draw` does.
 
         Every rank must call this, and the first writes the file.
         """
-        rows = self.timeline()
-        with self._peers.together():
-            if self.rank == 0:
-                took = max(row[-1].end for row in rows)
-                measured = _panel_of(rows, f"Measured step: {as_time(took)}")
-                draw_timelines([measured, self.schedule.panel()], path)
-
-    def _run(
-        self, args: list[Any], kwargs: list[Any], targets: list[Any], trains: bool
-    ) -> list[float]:
-        """Run microbatches that are split already, and return the last stage's `_sum_up`."""
-        self._has_backward = trains
-        for stage in self._stages:
-            stage.has_backward = trains
-        self._step_microbatches(args, kwargs, targets, [], False)
-        return self._sums[self.schedule.placement[-1]]
+        self._runtime.draw(path)
 
     def _step_microbatches(  # type: ignore[override]
         self,
@@ -110,99 +89,90 @@ class FittedSchedule(_schedules.PipelineScheduleMulti):
         return_outputs: bool = True,
         **options: Any,
     ) -> None:
-        self._left_no_messages = False
         arg_mbs, kwarg_mbs = self._check_inputs(arg_mbs, kwarg_mbs, target_mbs, losses)
-        last, outputs = self._stages[-1], {}
+        stages = {stage.stage_index: stage for stage in self._stages}
+        outputs, own_losses = {}, {}
 
-        def take_output(number: int, output: Any) -> Any:
+        def forward(index: int, number: int, module: nn.Module, given: Carried | None) -> Output:
+            stage = stages[index]
+            output = module(*(given.tensors if given else arg_mbs[number]), **kwarg_mbs[number])
+            if not stage.is_last:
+                return Output(Carried(stage._passed_on(as_tuple(output))))
             if return_outputs:
                 outputs[number] = output
             if self._loss_fn is None:
-                return None
+                return Output(None)
             if target_mbs is None:
                 raise ValueError("The rank with the last stage must pass target= for loss_fn.")
-            self._maybe_compute_loss(last, output, target_mbs, number, **options)  # type: ignore[no-untyped-call]
-            return self._internal_losses.pop()
+            self._maybe_compute_loss(stage, output, target_mbs, number, **options)  # type: ignore[no-untyped-call]
+            loss = self._internal_losses.pop()
+            # A loss keeps the stage's input through its graph, and may lie in a storage as large.
+            own_losses[number] = tree_map_only(Tensor, lambda one: one.detach().clone(), loss)
+            return Output(None, loss)
 
-        self._prepare(arg_mbs[0], kwarg_mbs[0], target_mbs and target_mbs[0], options)
-        recording = Recording(self._peers.device)
-        journey = Journey(
-            self._itineraries[self._has_backward],
-            {stage.stage_index: stage for stage in self._stages},
-            Work(arg_mbs, kwarg_mbs, take_output, self._finish),
-            recording,
-        )
-        with torch.set_grad_enabled(self._has_backward):
-            journey.run()
-        own = [journey.losses[number] for number in sorted(journey.losses)]
-        self._sums = self._raise_together(journey.error, journey.error_turn, self._sum_up(own))
-        recording.close()
-        self._recording = recording
-        last.output_chunks[:] = (outputs[number] for number in sorted(outputs))
-        if losses is not None and last.is_last:
-            losses[:] = own
+        def reduce(core: Stage) -> None:
+            is_put_off = not getattr(self, "_finalize_gradients", True)  # new in torch 2.15
+            if not (is_put_off and self._has_backward and fsdp.is_sharded(core.module)):
+                core.reduce()
+                if self._has_backward and self.scale_grads:
+                    stages[core.stage_index].scale_grads(self._n_microbatches)
 
-    def _prepare(self, args: Any, kwargs: Any, target: Any, options: dict[str, Any]) -> None:
-        """Have the stages find their shapes, if they do not know them."""
-        if not self._is_agreed:
+        keys = self._agreed_keys(list(zip(arg_mbs, kwarg_mbs, strict=True)))
+        self._runtime.run(Work(forward, keys, self._has_backward, reduce))
+        self._stages[-1].output_chunks[:] = (outputs[number] for number in sorted(outputs))
+        if losses is not None and self._stages[-1].is_last:
+            losses[:] = (own_losses[number] for number in sorted(own_losses))
+
+    def _agreed_keys(self, inputs: list[Any]) -> list[Any]:
+        """Return which microbatches are alike. Only the first rank may have been given them."""
+        if self._is_dynamic is None:
             digest = zlib.crc32(repr(self.schedule.actions).encode())
-            if len({row[0] for row in self._peers.table([digest])}) > 1:
+            table = self._peers.table([digest, self._stages[0]._dynamic_shapes])
+            if len({row[0] for row in table}) > 1:
                 raise ValueError(
                     "The ranks were given different schedules. Measured costs differ from rank to "
                     "rank, so fit on one rank and send the schedule to the others."
                 )
-            self._is_agreed = True
-        for stage in self._stages:  # they may have served another schedule since
-            stage.stage_index_to_group_rank = self.stage_index_to_group_rank
-        known = self._stages_forward_initialized, self._stages_backward_initialized
-        errors: list[tuple[int, Exception]] = []
-        self._stages[0]._step.inference_errors = errors
-        given: Any = args, kwargs, target if isinstance(target, Tensor) else torch.empty(0)
-        self._initialize_stages(*given[: 3 if since(2, 12) else 2], **options)
-        if known != (self._stages_forward_initialized, self._stages_backward_initialized):
-            errors += (
-                (stage.stage_index, ValueError(_SKIPS)) for stage in self._stages if _skips(stage)
-            )
-            try:
-                turn, error = errors[0] if errors else (0, None)
-                self._raise_together(error, turn)
-            except Exception:
-                self._stages_forward_initialized = self._stages_backward_initialized = False
-                raise
-
-    def _finish(self, stage: _Stage) -> None:
-        is_sharded = isinstance(stage.submod, nn.Module) and fsdp.is_sharded(stage.submod)
-        if not self._has_backward:
-            if is_sharded:
-                sharded_state.reshard(stage.submod)
-        elif not is_sharded or getattr(self, "_finalize_gradients", True):  # new in torch 2.15
-            stage.perform_reduce_grad(self._n_microbatches if self.scale_grads else 1)
-
-    def _raise_together(
-        self, error: Exception | None, turn: int, numbers: Sequence[float] = ()
-    ) -> list[list[float]]:
-        failure, rows = self._peers.outcome(error, turn, numbers)
-        if failure:
-            self._left_no_messages = True
-            if error is not None and failure.rank == self.rank:
-                raise error
-            raise RuntimeError(str(failure))
-        return rows
+            self._is_dynamic = any(row[1] for row in table)
+        shapes = list(map(shapes_in, inputs))
+        if not self._is_dynamic:
+            return [0] * len(inputs)
+        return list(zip(*self._peers.table(list(map(shapes.index, shapes))), strict=True))
 
 
-def _skips(stage: _Stage) -> bool:
-    takers = {taker for takers in stage.act_send_info.values() for taker in takers}
-    return not takers <= {None, stage.stage_index + 1}
+class _WithBuilder:
+    """A stage with torch's `dw_builder`: B is a whole backward pass, and W calls the user."""
+
+    def __init__(self, stage: Adapter) -> None:
+        self._stage, self._runners = stage, stage.dw_runner
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stage.core, name)
+
+    def backward(self, number: int, gradients: Gradients, *, is_whole: bool) -> Gradients:
+        if not is_whole:
+            self._stage._refuse_builder_under_ddp()
+        found = self._stage.core.backward(number, gradients, is_whole=True)
+        self._runners[number] = self._stage.dw_builder()  # type: ignore[misc]
+        if is_whole:
+            self.weight_pass(number)
+        return found
+
+    def weight_pass(self, number: int) -> None:
+        self._runners.pop(number)()
 
 
-def _panel_of(rows: list[list[TimedPass]], title: str) -> Panel:
-    """Return what draws each rank's timed passes."""
-    letters = {kind: letter for letter, kind in KINDS.items()}
-    actions = [[Pass(p.stage, Kind(letters[p.kind]), p.microbatch) for p in row] for row in rows]
-    return Panel(title, actions, [[(p.start, p.end) for p in row] for row in rows])
+def _find_mesh(stages: list[Any], name: MeshName) -> DeviceMesh:
+    """Look among the examples' meshes, then ask `get_mesh`, then look among the weights'."""
+    for cache in (stage._mesh_cache for stage in stages if hasattr(stage, "_mesh_cache")):
+        asked = cache._get_mesh_cb and cache._get_mesh_cb(name[0], None)
+        for mesh in (*cache._cache.values(), asked):
+            if isinstance(mesh, DeviceMesh) and mesh_name(mesh) == name:
+                return mesh
+    return find_mesh(name, [stage.core for stage in stages])
 
 
-def _checked(stages: Any, schedule: object) -> list[_Stage]:
+def _checked(stages: Any, schedule: object) -> list[Adapter]:
     """Return the stages in order, if they are the ones that the schedule gives this rank."""
     if not isinstance(schedule, Schedule):
         raise TypeError(
@@ -210,7 +180,7 @@ def _checked(stages: Any, schedule: object) -> list[_Stage]:
             f"{type(schedule).__name__}"
         )
     own = list(stages) if isinstance(stages, Iterable) else [stages]
-    if not own or not all(isinstance(stage, _Stage) for stage in own):
+    if not own or not all(isinstance(stage, Adapter) for stage in own):
         raise TypeError("stages must be stagegrad.pipelining's PipelineStage, or from build_stage")
     own.sort(key=lambda stage: stage.stage_index)
     rank, ranks = own[0].group_rank, own[0].group_size

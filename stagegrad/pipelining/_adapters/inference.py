@@ -6,7 +6,7 @@ backward pass, to show its placements.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,12 +16,13 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
+from stagegrad._engine.options import Options
 from stagegrad._partition.sandbox import leaving_no_trace
 from stagegrad._torch import sharded_state, subclasses
 from stagegrad._torch.releases import since
 from stagegrad._torch.tensors import dense_parts
 from stagegrad.pipelining._adapters.steps import ALL_OR_NONE
-from stagegrad.pipelining._stage.microbatch import Gradients, input_gradients
+from stagegrad.pipelining._stage.microbatch import Gradients, Graph, Microbatch
 
 
 @contextlib.contextmanager
@@ -33,25 +34,6 @@ def _trial(module: object, device: torch.device) -> Iterator[None]:
             flag = "require_forward_param_sync"
             stack.callback(setattr, module, flag, getattr(module, flag))
         yield
-
-
-def _noted_errors(stage: Any) -> list[tuple[int, Exception]] | None:
-    return None if stage._step is None else stage._step.inference_errors
-
-
-def _tolerating(stage: Any, module: Callable[..., Any]) -> Callable[..., Any]:
-    """Have an error noted where the step allows, so that the next stage is not left waiting."""
-    if (errors := _noted_errors(stage)) is None:
-        return module
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return module(*args, **kwargs)
-        except Exception as error:
-            errors.append((stage.stage_index, error))
-            return torch.zeros(1, device=stage.device)
-
-    return run
 
 
 def _detached(tensor: Tensor) -> Tensor:
@@ -92,7 +74,7 @@ class Inferring(_torch.PipelineStage):
             isinstance(arg, DTensor) and arg.requires_grad for arg in args
         )
         with _trial(self.submod, self.device):
-            outputs = _tolerating(self, module)(*args, **kwargs)
+            outputs = module(*args, **kwargs)
         return outputs if self._probes_backward else tree_map_only(Tensor, _detached, outputs)
 
     def _backward_metadata_inference(self, loss_fn: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -106,8 +88,13 @@ class Inferring(_torch.PipelineStage):
         self, outputs: Any, all_fwd_inputs: Sequence[Tensor], grad_outputs: Any = None
     ) -> Gradients:
         found: Gradients = (None,) * len(all_fwd_inputs)
-        if self._probes_backward:
-            found = input_gradients(self.submod, outputs, grad_outputs, all_fwd_inputs)
+        is_seeded = grad_outputs is None or any(one is not None for one in grad_outputs)
+        if self._probes_backward and is_seeded:
+            graph = Graph.of(outputs, grad_outputs, all_fwd_inputs, len(all_fwd_inputs))
+            with contextlib.closing(
+                Microbatch(self.submod, graph, Options(), whole=False)
+            ) as probe:
+                found = probe.run_input_pass(all_fwd_inputs)
         return tuple(
             torch.empty_like(tensor) if gradient is None and tensor.requires_grad else gradient
             for tensor, gradient in zip(all_fwd_inputs, found, strict=True)
@@ -125,8 +112,6 @@ class Inferring(_torch.PipelineStage):
 class _Torch211Inferring(_torch.PipelineStage):
     """2.11 runs the module forward only, on zeros. This can go with 2.11."""
 
-    _may_be_wrong = False  # whether its shapes were found while errors were tolerated
-
     def __init__(
         self,
         submodule: nn.Module,
@@ -143,17 +128,9 @@ class _Torch211Inferring(_torch.PipelineStage):
         with _trial(submodule, device) if runs_module else contextlib.nullcontext():
             super().__init__(*place, input_args, output_args, *args, **kwargs)
 
-    def _prepare_forward_infra(self, *args: Any, **kwargs: Any) -> Any:
-        if self._may_be_wrong:
-            self.inputs_meta = self._outputs_meta = None  # or torch would not infer them again
-        return super()._prepare_forward_infra(*args, **kwargs)
-
     def _shape_inference(self, args: Any, kwargs: Any = None) -> Any:
-        self._may_be_wrong = _noted_errors(self) is not None
-        module, kwargs = self.submod, tree_map_only(Tensor, _copied, kwargs)
-        with _trial(module, self.device), contextlib.ExitStack() as undo:
-            undo.callback(setattr, self, "_submod", module)
-            self._submod = _tolerating(self, module)
+        kwargs = tree_map_only(Tensor, _copied, kwargs)
+        with _trial(self.submod, self.device):
             return super()._shape_inference(args, kwargs)  # type: ignore[misc]
 
 

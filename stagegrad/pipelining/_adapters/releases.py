@@ -80,19 +80,6 @@ class _Torch212Stage(_torch._PipelineStageBase):
         return [None if expected is None else stage for stage, expected in pairs]
 
 
-def forward_records(stage: Any) -> dict[int, Any]:
-    """Return the inputs and the outputs that a stage keeps, by microbatch."""
-    records: dict[int, Any] = vars(stage).get("fwd_cache", vars(stage).get("_forward_chunk_states"))
-    return records
-
-
-def group_towards(stage: Any, other: int) -> Any:
-    """Return the group of the messages to another stage. Newer torch may have one for each."""
-    if hasattr(stage, "_get_p2p_group"):
-        return stage._get_p2p_group(stage.stage_index, other)
-    return stage.group
-
-
 declared = _Declared() if since(2, 12) else _Torch211Declared()
 
 if TYPE_CHECKING or since(2, 13):

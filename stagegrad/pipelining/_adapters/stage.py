@@ -1,10 +1,10 @@
-"""Stages for `torch.distributed.pipelining` whose backward pass stagegrad splits.
+"""Stages for `torch.distributed.pipelining`, whose backward pass is that of a `Stage`.
 
-torch keeps the schedules and the communication. Only the backward pass is replaced.
+torch keeps the schedules and the communication.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,23 +15,17 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from stagegrad._engine.arguments import to_flag, to_limit
-from stagegrad._engine.core import IN_ORDER
-from stagegrad._engine.options import Options
 from stagegrad._torch.releases import since
 from stagegrad.pipelining._adapters.inference import Inferring
-from stagegrad.pipelining._adapters.releases import forward_records
-from stagegrad.pipelining._adapters.steps import Step
 from stagegrad.pipelining._adapters.transport import Transport
-from stagegrad.pipelining._stage.backlog import Backlog
-from stagegrad.pipelining._stage.microbatch import Gradients, Microbatch
-from stagegrad.pipelining._stage.monitor import Figures, Monitor
-from stagegrad.pipelining._stage.side_channels import Anchor
+from stagegrad.pipelining._stage.microbatch import Gradients, Graph
+from stagegrad.pipelining._stage.stage import Stage
 from stagegrad.pipelining._stage.summary import StepSummary
-from stagegrad.pipelining._stage.timing import PassHook, PassTimer
+from stagegrad.pipelining._stage.timing import PassHook
 
 
-class _Stage(Transport):
-    """The backward pass of both of torch's kinds of stage."""
+class Adapter(Transport):
+    """What both of torch's kinds of stage hand over to a `Stage`."""
 
     def __init__(
         self,
@@ -41,20 +35,14 @@ class _Stage(Transport):
         dynamic_shapes: bool = False,
         **kwargs: Any,
     ) -> None:
-        self._options = Options(fuse=to_flag(fuse, "fuse"))
-        limit = to_limit(hold_limit, "hold_limit")
+        fuse, hold_limit = to_flag(fuse, "fuse"), to_limit(hold_limit, "hold_limit")
         super().__init__(*args, dynamic_shapes=to_flag(dynamic_shapes, "dynamic_shapes"), **kwargs)
-        self._timer = PassTimer(self.stage_index, self.device)
-        self._monitor = Monitor(self.stage_index)
-        self._backlog = Backlog(limit, self._monitor)
-        self._backward_count = 0  # in this step
-        self._anchor = Anchor.make()
-        self._has_in_order_nodes = False
-        self._taken_outputs: list[Any] | None = None
+        place = self.stage_index, self.num_stages, self.device
+        self.core = Stage(self.submod, *place, fuse=fuse, hold_limit=hold_limit)
 
     def summary(self) -> StepSummary | None:
         """Return what the stage did in its last training step, or None before the first."""
-        return self._monitor.summary()
+        return self.core.summary()
 
     def register_pass_hook(self, hook: PassHook) -> RemovableHandle:
         """Call `hook` after each F, B and W, with a record of the pass and its times.
@@ -62,7 +50,7 @@ class _Stage(Transport):
         While a hook is registered, the stage waits for its stream before and after each pass.
         The handle's `remove()` takes the hook off again.
         """
-        return self._timer.register(hook)
+        return self.core.register_pass_hook(hook)
 
     def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
         """Run one microbatch's forward pass."""
@@ -70,28 +58,6 @@ class _Stage(Transport):
             output = super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)
             self._check_outputs(fwd_chunk_id, output)
             return output
-
-    def _forward_keeping_no_output(self, microbatch: int, args: Any, kwargs: Any) -> Any:
-        """Run the last stage's F. torch would keep its output until B, which never reads it."""
-        taken: list[Any] = []
-        self._taken_outputs = taken
-        try:
-            self.forward_one_chunk(microbatch, args, kwargs, save_forward_output=False)
-        finally:
-            self._taken_outputs = None
-        return taken[0]
-
-    def forward_maybe_with_nosync(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Call the module."""
-        output = super().forward_maybe_with_nosync(*args, **kwargs)  # type: ignore[no-untyped-call]
-        if self._taken_outputs is None:
-            return output
-        self._taken_outputs.append(output)
-        return ()
-
-    def _forget_forward(self, microbatch: int) -> None:
-        """Free the inputs and the outputs of a forward pass that no backward pass follows."""
-        del forward_records(self)[microbatch]
 
     def backward_one_chunk(
         self,
@@ -101,137 +67,76 @@ class _Stage(Transport):
         last_backward: bool = False,
     ) -> None:
         """Run one microbatch's input pass, and with `full_backward` its weight pass too."""
+        if not self.has_backward:
+            return
         with self._running("B+W" if full_backward else "B", bwd_chunk_id):
-            has_own_split = self.dw_builder is not None and not full_backward and self.has_backward
-            if has_own_split and isinstance(self.submod, DistributedDataParallel):
-                raise RuntimeError(
-                    "With a dw_builder, a split schedule would never reduce the gradients of a "
-                    "DistributedDataParallel module. Drop dw_builder: the stage splits by itself."
-                )
-            self._backward_count += 1
-            last_backward = last_backward or (full_backward and self._must_reduce())
+            if not full_backward:
+                self._refuse_builder_under_ddp()
             super().backward_one_chunk(bwd_chunk_id, loss, full_backward, last_backward)
             if bwd_chunk_id not in self.backward_state:
                 return
             # torch's record would keep the inputs, the outputs and their gradients alive.
             inputs, microbatch, outputs, gradients = self.backward_state.pop(bwd_chunk_id)
             del self.dw_runner[bwd_chunk_id]
-            if microbatch is None:
-                microbatch, held = self._begin_on_first_stage(outputs, gradients, inputs)
-            else:
-                held = microbatch.backward.core.held_bytes
-            self._backlog.add(bwd_chunk_id, microbatch, held)
+            if microbatch is None:  # torch leaves out the first stage's B
+                _, microbatch = self.core.input_pass(Graph.of(outputs, gradients, inputs, 0))
+            self.core.postpone(bwd_chunk_id, microbatch)
 
     def backward_maybe_with_nosync(
         self, backward_type: str, bwd_kwargs: dict[str, Any], last_backward: bool = False
     ) -> tuple[Gradients, Any]:
         """Run the part of a backward pass that `backward_type` names."""
         if backward_type == "weight":
-            return self._backlog.run(bwd_kwargs["param_groups"], reduce=last_backward), None
+            return self.core.backlog.run(bwd_kwargs["param_groups"], reduce=last_backward), None
         if backward_type not in ("full", "input"):
             raise ValueError(f"backward_type must be full, input or weight, not {backward_type!r}")
-        outputs, gradients = bwd_kwargs["stage_output"], bwd_kwargs["output_grads"]
-        inputs, received = bwd_kwargs["input_values"], len(self._inputs) * (not self.is_first)
+        given = (bwd_kwargs[name] for name in ("stage_output", "output_grads", "input_values"))
+        graph = Graph.of(*given, received=len(self._inputs) * (not self.is_first))  # type: ignore[misc]
         if backward_type == "full":
-            microbatch = Microbatch(
-                self.submod, outputs, gradients, inputs, received, self._options, whole=True
-            )
-            return self._backlog.run(microbatch, inputs, reduce=last_backward), None
-        microbatch = self._plan_split(outputs, gradients, inputs, received)
-        self._monitor.look_at(microbatch, self.submod, must_be_exact=False)
-        input_gradients = self._backlog.run_input_pass(microbatch, self.submod, inputs)
-        self._monitor.look_again(microbatch, self.submod)
-        return input_gradients, microbatch
+            return self.core.whole_pass(graph, reduce=last_backward), None
+        return self.core.input_pass(graph)
 
     def backward_weight_one_chunk(self, bwd_chunk_id: int, last_backward: bool = False) -> None:
         """Run one microbatch's weight pass."""
+        if not self.has_backward:
+            return
         with self._running("W", bwd_chunk_id):
-            if bwd_chunk_id in self._backlog:
-                reduce = last_backward or self._must_reduce(bwd_chunk_id)
-                self._backlog.finish(bwd_chunk_id, self.submod, reduce=reduce)
+            if bwd_chunk_id in self.core.backlog:
+                self.core.weight_pass(bwd_chunk_id, reduce=last_backward)
             else:
                 super().backward_weight_one_chunk(bwd_chunk_id, last_backward)
 
     def clear_runtime_states(self) -> None:
         """Free all that is held for microbatches, and discard their pending weight passes."""
-        self._backlog.clear()
-        self._backward_count = 0
+        self.core.clear()
         self.backward_state.clear()
         self.dw_runner.clear()
         self.bwd_cache.clear()
         super().clear_runtime_states()
 
-    def _begin_step(self, step: Step) -> None:
-        super()._begin_step(step)
-        self._backward_count = 0
-        step.warned |= self._monitor.warned
-        self._monitor.warned = step.warned
-        if self.has_backward:
-            self._monitor.figures = Figures()
+    def _refuse_builder_under_ddp(self) -> None:
+        if self.dw_builder is not None and isinstance(self.submod, DistributedDataParallel):
+            raise RuntimeError(
+                "With a dw_builder, a split schedule would never reduce the gradients of a "
+                "DistributedDataParallel module. Drop dw_builder: the stage splits by itself."
+            )
 
-    def _must_reduce(self, microbatch: int | None = None) -> bool:
-        """Whether this pass is the last with work to do, because `hold_limit` ran the others."""
-        is_last = self._backward_count == self.chunks
-        return is_last and self._backlog.leaves_only_finished_passes(microbatch)
-
-    def _plan_split(
-        self, outputs: Any, gradients: Any, inputs: Sequence[Any], received: int, unseen: int = 0
-    ) -> Microbatch:
-        microbatch = Microbatch(
-            self.submod,
-            outputs,
-            gradients,
-            inputs,
-            received,
-            self._options._replace(accumulates_early=True, hold_limit=self._backlog.room(unseen)),
-            whole=not self._runs_input_pass(),
-            anchor=self._anchor if self._has_in_order_nodes else None,
-        )
-        if self._has_in_order_nodes or not microbatch.backward.core.traits & IN_ORDER:
-            return microbatch
-        self._has_in_order_nodes = True
-        microbatch.close()
-        return self._plan_split(outputs, gradients, inputs, received, unseen)
-
-    def _runs_input_pass(self) -> bool:
-        """Nobody waits for the first stage, so its B does only what cannot be put off."""
-        return not self.is_first or self._backlog.limit is not None or self._has_in_order_nodes
-
-    def _begin_on_first_stage(
-        self, outputs: Any, gradients: Any, inputs: Sequence[Any]
-    ) -> tuple[Microbatch, int]:
-        """Return the pass that is left after B, and the bytes that it holds."""
-        has_limit, unseen = self._backlog.limit is not None, self._monitor.kept.by_checkpoints
-        microbatch = self._plan_split(outputs, gradients, inputs, 0, unseen)
-        self._monitor.look_at(microbatch, self.submod, must_be_exact=has_limit)
-        kept = self._monitor.kept
-        if not self._runs_input_pass():
-            held = microbatch.backward.core.held_bytes
-            return microbatch, held + kept.by_nodes + kept.by_checkpoints
-        if has_limit and kept.by_checkpoints != unseen:
-            microbatch.close()
-            microbatch = self._plan_split(outputs, gradients, inputs, 0, kept.by_checkpoints)
-        self._backlog.run_input_pass(microbatch, self.submod, (), kept.by_checkpoints)
-        held = microbatch.backward.core.held_bytes
-        return microbatch, held and held + kept.by_checkpoints
+    def _passed_on(self, outputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Return the outputs as torch would let the next stage have them."""
+        raise NotImplementedError
 
     @contextlib.contextmanager
     def _running(self, kind: str, microbatch: int) -> Iterator[None]:
         """Time a pass, and free all that the stage holds if it fails."""
         try:
-            start = self._timer.now()
-            yield
-            if kind == "F" or self.has_backward:
-                end = self._timer.now()
-                if self.has_backward:
-                    self._monitor.figures.times[kind, microbatch] = start, end
-                self._timer.report(kind, microbatch, start, end)
+            with self.core.timed(kind, microbatch):
+                yield
         except BaseException:
             self.clear_runtime_states()
             raise
 
 
-class PipelineStage(_Stage, Inferring):
+class PipelineStage(Adapter, Inferring):
     """torch's `PipelineStage`, with the backward pass run by stagegrad.
 
     It takes the arguments of `torch.distributed.pipelining.PipelineStage`, and works under
@@ -250,13 +155,31 @@ class PipelineStage(_Stage, Inferring):
     def _strides_are_agreed(self) -> bool:
         return since(2, 12) and getattr(self._inference_mode, "name", None) == "DYNAMIC"
 
+    def _passed_on(self, outputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        declared = getattr(getattr(self, "_user_meta", None), "outputs", None) or ()
+        if not any(meta.requires_grad for meta in declared):
+            return outputs
+        pairs = zip(outputs, declared, strict=True)
+        return tuple(one if meta.requires_grad else one.detach() for one, meta in pairs)
 
-class _TracedStage(_Stage, _torch._PipelineStage):
+
+class _TracedStage(Adapter, _torch._PipelineStage):
     """A stage of a model that `pipeline()` has traced."""
 
     def __init__(self, stage_module: nn.Module, *args: Any, **kwargs: Any) -> None:
         super().__init__(stage_module, *args, **kwargs)
         self._traced = stage_module
+
+    def _passed_on(self, outputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        if not self.act_send_info:
+            with self._unwrapped():
+                self.act_send_info = self._create_act_send_info()  # type: ignore[no-untyped-call]
+        takers = [set(self.act_send_info.get(i, ())) - {None} for i in range(len(outputs))]
+        if not set().union(*takers) <= {self.stage_index + 1}:
+            raise ValueError(
+                "A stage sends past the next stage. Pass that tensor on through the stages between."
+            )
+        return tuple(one for one, stages in zip(outputs, takers, strict=True) if stages)
 
     def _prepare_forward_infra(self, *args: Any, **kwargs: Any) -> Any:
         with self._unwrapped():

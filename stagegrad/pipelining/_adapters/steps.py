@@ -12,14 +12,13 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.pipelining import schedules as _schedules
-from torch.nn.parallel import DistributedDataParallel
 
-from stagegrad._engine.data_parallel import ddp
 from stagegrad._torch import fsdp, sharded_state
 from stagegrad._torch.releases import since
 from stagegrad._torch.tensors import tree_leaves
 from stagegrad.pipelining._adapters.releases import StageBase
 from stagegrad.pipelining._adapters.scaling import Scaling
+from stagegrad.pipelining._stage.stage import Stage, share_warnings
 
 # What a schedule carries from one action to the next, in one release or another.
 _LEFT_BY_A_FAILURE = (
@@ -37,17 +36,15 @@ ALL_OR_NONE = "Only some stages have dynamic_shapes=True. Pass it to every stage
 class Step:
     """What the stages of a rank share during one `step()` or `eval()`."""
 
-    def __init__(self, scaling: Scaling | None, is_uneven: bool, warned: set[str]) -> None:
+    def __init__(self, scaling: Scaling | None, is_uneven: bool) -> None:
         self.scaling = scaling
         self.is_uneven = is_uneven  # its microbatches may differ in shape
-        self.warned = warned  # the subjects on which the schedule's stages have warned
-        # With a list here, inferring shapes notes each error with its stage, and goes on.
-        self.inference_errors: list[tuple[int, Exception]] | None = None
 
 
 class Stepped(StageBase):
     """A stage that hears of its schedule's steps."""
 
+    core: Stage
     _step: Step | None = None  # None between steps, and when the stage is driven by hand
     _dynamic_shapes = False
 
@@ -63,8 +60,8 @@ class Stepped(StageBase):
     @submod.setter
     def submod(self, module: nn.Module) -> None:
         self._submod = module
-        if isinstance(module, DistributedDataParallel):
-            ddp.register(module)
+        if "core" in vars(self):
+            self.core.module = module
 
     def _begin_step(self, step: Step) -> None:
         self._step = step
@@ -117,19 +114,23 @@ class _StepRunner:
         count = schedule._n_microbatches
         scales = schedule._has_backward and schedule.scale_grads and count > 1
         is_uneven = stages[0]._dynamic_shapes and (_differ(arg_mbs) or _differ(kwarg_mbs))
-        step = Step(Scaling(modules, count) if scales else None, is_uneven, self._warned)
+        step = Step(Scaling(modules, count) if scales else None, is_uneven)
+        share_warnings([stage.core for stage in stages], self._warned)
         loss_fn = schedule._loss_fn
         try:
             if not schedule._has_backward and target_mbs is None and losses is None:
                 schedule._loss_fn = None  # torch's eval() would look for a target
             for stage in stages:
                 stage._begin_step(step)
+                stage.core.begin_step(count, has_backward=schedule._has_backward)
             return type(schedule)._step_microbatches(schedule, *inputs, *args, **kwargs)
         except BaseException as error:
             self._failure = type(error).__name__
             with contextlib.suppress(Exception):  # the first error is the one to report
-                _abandon(stages, modules)
-                if stages[0].group_size == 1 or getattr(schedule, "_left_no_messages", False):
+                for stage in stages:
+                    stage.clear_runtime_states()
+                    stage.core.abandon()
+                if stages[0].group_size == 1 or getattr(schedule, "_recovers_by_itself", False):
                     for name in _LEFT_BY_A_FAILURE:
                         getattr(schedule, name, []).clear()
                     self._failure = None
@@ -156,14 +157,14 @@ def _our_stages(schedule: Any) -> list[Stepped]:
     return [stage for stage in stages if isinstance(stage, Stepped)]
 
 
-def _differ(microbatches: Sequence[Any] | None) -> bool:
-    def shapes(microbatch: Any) -> tuple[object, ...]:
-        leaves = tree_leaves(microbatch)
-        return tuple(
-            leaf.shape for leaf in leaves if isinstance(leaf, Tensor) and not leaf.is_nested
-        )
+def shapes_in(microbatch: Any) -> tuple[object, ...]:
+    """Return what tells microbatches of other sizes apart."""
+    leaves = tree_leaves(microbatch)
+    return tuple(one.shape for one in leaves if isinstance(one, Tensor) and not one.is_nested)
 
-    return len(set(map(shapes, microbatches or ()))) > 1
+
+def _differ(microbatches: Sequence[Any] | None) -> bool:
+    return len(set(map(shapes_in, microbatches or ()))) > 1
 
 
 def _refuse_broken_ties(modules: list[nn.Module]) -> None:
@@ -178,20 +179,6 @@ def _refuse_broken_ties(modules: list[nn.Module]) -> None:
                     "fully_shard() with ignored_params= and average its gradient yourself, or "
                     "use DistributedDataParallel. To untie it on purpose, copy it before sharding."
                 )
-
-
-def _abandon(stages: list[Stepped], modules: list[nn.Module]) -> None:
-    """Leave nothing of a failed step but what it has added to `.grad`."""
-    for stage in stages:
-        stage.clear_runtime_states()
-    for module in modules:
-        sharded_state.abandon_step(module)
-        for part in module.modules():
-            if isinstance(part, DistributedDataParallel):
-                try:
-                    part._check_reducer_finalized()
-                except RuntimeError:  # the step failed in the middle of the reduction
-                    part.reducer._reset_state()
 
 
 def _with_step_runner(initialize: Callable[..., None]) -> Callable[..., None]:

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import P2POp
 from torch.distributed.pipelining import stage as _torch
@@ -19,7 +18,7 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 
 from stagegrad._torch.releases import since
 from stagegrad.pipelining._adapters.announcements import Announcements
-from stagegrad.pipelining._adapters.releases import declared, group_towards
+from stagegrad.pipelining._adapters.releases import declared
 from stagegrad.pipelining._adapters.steps import Step, Stepped
 from stagegrad.pipelining._runtime.forms import Form, order_of, sizes_of, strides_for
 
@@ -50,20 +49,13 @@ class Transport(Stepped):
     def clear_runtime_states(self) -> None:
         """Free all that is held for microbatches."""
         super().clear_runtime_states()
-        if self._step is None:
-            self._forget_messages()
-        else:  # a pass has failed, and the step's other messages may still be exchanged
-            self._drop_all_buffers()
+        self._forget_messages()
 
     def _forget_messages(self) -> None:
         self._announcements = Announcements(self.device)
         self._inputs_of: dict[int, Forms] = {}  # by microbatch, under dynamic_shapes
         self._outputs_of: dict[int, Forms] = {}
-        self._last_sent: Forms | None = None
         self._from_peer: set[int] = set()  # the microbatches whose inputs are messages
-        self._drop_all_buffers()
-
-    def _drop_all_buffers(self) -> None:
         for infos in (*self.args_recv_info.values(), *self.grad_recv_info.values()):
             _drop_buffers(infos)
 
@@ -93,11 +85,9 @@ class Transport(Stepped):
 
     def _forms(self, metas: Sequence[Any]) -> Forms:
         is_agreed = self._strides_are_agreed()
-        return [None if m is None else Form.declared(m, is_agreed=is_agreed) for m in metas]
+        return [None if meta is None else _declared_form(meta, is_agreed) for meta in metas]
 
     def _get_init_p2p_neighbors_ops(self) -> list[P2POp]:
-        if self.group_size == 1:  # a lone process may have no group
-            return []
         # The two stages at the bottom of a V share a rank, and gloo cannot send to itself.
         ops = super()._get_init_p2p_neighbors_ops()
         return [op for op in ops if op.group_peer != self.group_rank]
@@ -115,10 +105,6 @@ class Transport(Stepped):
             forms = self._inputs_of[fwd_chunk_id] = [form and next(resized) for form in forms]
         self._from_peer.add(fwd_chunk_id)
         return self._into_new_buffers(ops, self.args_recv_info[fwd_chunk_id], forms)
-
-    def _awaits_announcement(self) -> bool:
-        """Whether `get_fwd_recv_ops` would wait for the previous stage."""
-        return self._dynamic_shapes and self._announcements.is_listening
 
     def set_local_fwd_input(self, prev_stage_outputs: Any, mb_index: int) -> None:
         """Take the outputs of a stage on the same rank as inputs."""
@@ -167,38 +153,16 @@ class Transport(Stepped):
     def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[P2POp]:
         """Return the sends of a microbatch's outputs."""
         ops = super().get_fwd_send_ops(fwd_chunk_id)
-        outputs = self._outputs_of.get(fwd_chunk_id, self._outputs)
-        for op, (form, _) in zip(ops, self._addressed(outputs), strict=True):
-            op.tensor = form.message(op.tensor)
-        return self._announced(ops, outputs)
-
-    def _blank_outputs(self, microbatch: int) -> list[P2POp]:
-        """Return sends of zeros, in place of the outputs of a pass that did not run."""
-        outputs = self._outputs_of[microbatch] = self._last_sent or self._outputs
-        ops = [
-            P2POp(
-                dist.isend,
-                form.message(form.buffer(self.device).zero_()),
-                group=group_towards(self, stage),
-                group_peer=self.stage_index_to_group_rank[stage],
-            )
-            for form, stage in self._addressed(outputs)
-        ]
-        return self._announced(ops, outputs)
-
-    def _addressed(self, outputs: Forms) -> list[tuple[Form, int]]:
-        return [
-            (form, stage)
-            for position, form in enumerate(outputs)
+        forms = [
+            form
+            for position, form in enumerate(self._outputs_of.get(fwd_chunk_id, self._outputs))
             for stage in self.act_send_info[position]
             if form is not None and stage is not None
         ]
-
-    def _announced(self, ops: list[P2POp], outputs: Forms) -> list[P2POp]:
+        for op, form in zip(ops, forms, strict=True):
+            op.tensor = form.message(op.tensor)
         if self._dynamic_shapes:
-            forms = [form for form, _ in self._addressed(outputs)]
             self._announcements.announce(ops, forms, self._step is None or self._step.is_uneven)
-            self._last_sent = outputs
         return ops
 
     # ---- Backward
@@ -230,15 +194,10 @@ class Transport(Stepped):
             forms = self._input_gradients_of(bwd_chunk_id)
             gradients = self._or_zeros(self.bwd_cache[bwd_chunk_id], forms)
             self.bwd_cache[bwd_chunk_id] = tuple(
-                gradient if form is None else form.message(_placed(gradient, form))
+                gradient if form is None else form.message(form.placed(gradient))
                 for gradient, form in zip(gradients, forms, strict=True)
             )
         return super().get_bwd_send_ops(bwd_chunk_id)
-
-    def _blank_gradients(self, microbatch: int) -> list[P2POp]:
-        """Return sends of zeros, in place of the gradients of a pass that did not run."""
-        self.bwd_cache[microbatch] = (None,) * len(self._input_gradients)
-        return self.get_bwd_send_ops(microbatch)
 
     def get_local_bwd_output(self, mb_index: int) -> Any:
         """Return a microbatch's input gradients, for a stage on the same rank."""
@@ -246,7 +205,7 @@ class Transport(Stepped):
             return ()
         gradients = super().get_local_bwd_output(mb_index)  # type: ignore[no-untyped-call]
         pairs = zip(gradients, self._input_gradients, strict=False)
-        return tuple(_placed(gradient, form) for gradient, form in pairs)
+        return tuple(form.placed(gradient) if form else gradient for gradient, form in pairs)
 
     def _input_gradients_of(self, microbatch: int) -> Forms:
         tensors = self._inputs_of.get(microbatch)
@@ -293,6 +252,21 @@ class Transport(Stepped):
         return ops
 
 
+def _declared_form(meta: Any, is_agreed: bool) -> Form:
+    """Read torch's record of a tensor. The other end has the same strides if `is_agreed`."""
+    if isinstance(meta, Tensor):  # torch 2.11, whose buffers are all contiguous
+        return Form(tuple(meta.shape), meta.dtype, None, None)
+    order = order_of(meta.shape, meta.stride)
+    return Form(
+        tuple(meta.shape),
+        meta.dtype,
+        order,
+        order if is_agreed else None,
+        tuple(getattr(meta, "global_shape", ())),
+        tuple(getattr(meta, "placements", ())),
+    )
+
+
 def _drop_buffers(infos: Sequence[Any]) -> None:
     for info in infos:
         if getattr(info, "buffer", None) is not None:
@@ -317,14 +291,6 @@ def _resize_dtensors(infos: Sequence[Any], forms: Forms) -> None:
                 global_shape=torch.Size(form.global_shape),
                 global_stride=strides_for(form.global_shape, order),
             )
-
-
-def _placed(gradient: Any, form: Form | None) -> Any:
-    """Give a DTensor the placements that its receiver will assume."""
-    placements = getattr(gradient, "placements", None)
-    if form is None or not form.placements or placements in (None, form.placements):
-        return gradient
-    return gradient.redistribute(placements=form.placements)
 
 
 def _fault(form: Form, tensor: Tensor, is_sent: bool, may_resize: bool) -> str | None:

@@ -1,57 +1,17 @@
-"""Measures a model and its ranks, and fits a schedule that all of them agree on."""
+"""Fits a schedule to a pipeline's limits. Every rank finds the same one."""
 
 import dataclasses
 import functools
-import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
-
-from stagegrad._partition.layers import Layers
 from stagegrad._plan.text import Amount
-from stagegrad.pipelining._planning.link import Link, measure_link
-from stagegrad.pipelining._runtime.peers import Peers
-from stagegrad.schedules import Cost, Schedule, measure, planner
+from stagegrad.pipelining._planning.link import Link
+from stagegrad.schedules import Cost, Schedule, planner
 from stagegrad.schedules.planner import Budget, Layout
 from stagegrad.schedules.problem import Problem
 
 _AS_FAST = 1.02  # less than what measuring can tell apart
-
-
-def measure_everywhere(
-    layers: Layers,
-    target: Any,
-    loss_fn: Callable[..., Any],
-    fuse: bool,
-    peers: Peers,
-    everyone: Peers,
-) -> tuple[list[Cost], Link]:
-    """Return the same figures on every rank: the median of each time, and the most of each size.
-
-    All ranks measure at once, so that those that share a machine slow each other as in a step.
-    """
-    with everyone.together():
-        costs = measure(
-            **layers.for_measuring(),
-            target=target,
-            loss_fn=loss_fn,
-            device=peers.device,
-            fuse=fuse,
-            progress=everyone.rank == 0,
-        )
-    costs = [_merged(column) for column in zip(*everyone.gather(costs), strict=True)]
-    with torch.inference_mode(False), torch.enable_grad():
-        link = measure_link(peers, max(cost.sent for cost in costs))
-    return costs, everyone.gather(link)[0]
-
-
-def _merged(costs: Sequence[Cost]) -> Cost:
-    merged: dict[str, Any] = {}
-    for field in dataclasses.fields(Cost):
-        values = [getattr(cost, field.name) for cost in costs]
-        merged[field.name] = statistics.median(values) if field.type is float else max(values)
-    return Cost(**merged)
 
 
 class Limits(NamedTuple):

@@ -1,60 +1,68 @@
-"""Times a message, and a pass that does no work, on the runtime itself."""
+"""Times each hop between the ranks, and a pass that does no work, on the runtime itself."""
 
 import statistics
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from stagegrad.pipelining._adapters.fitted import FittedSchedule
-from stagegrad.pipelining._adapters.stage import PipelineStage
+from stagegrad._partition.calls import Carried
+from stagegrad.pipelining._runtime.interpreter import Work
 from stagegrad.pipelining._runtime.peers import Peers
+from stagegrad.pipelining._runtime.runtime import Runtime
+from stagegrad.pipelining._stage.stage import Output, Stage
 from stagegrad.schedules import Cost, simulate
 
 _ROUNDS = 7
-_SMALLEST, _LARGEST = 2**16, 2**25  # of the message that shows the bandwidth
+_SMALLEST, _LARGEST = 2**18, 2**25  # of the message that shows the bandwidth
 
 
 class Link(NamedTuple):
-    """The arguments of `fit` that describe the ranks."""
+    """The arguments of `fit` that describe the ranks. Hop i joins rank i and the next, in a ring."""
 
-    latency: float = 0.0
+    latency: float | tuple[float, ...] = 0.0
     overhead: float = 0.0
-    bandwidth: float | None = None
-
-
-class _Shift(nn.Module):
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self.shift = nn.Parameter(torch.zeros((), dtype=torch.float32, device=device))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x + self.shift
+    bandwidth: float | tuple[float | None, ...] | None = None
 
 
 def measure_link(peers: Peers, message: int) -> Link:
-    """Send one microbatch to the last rank and back, empty and of about `message` bytes."""
+    """Send one microbatch round the ranks and back, empty and of about `message` bytes."""
     if peers.size == 1:
         return Link()
     size = min(max(message, _SMALLEST), _LARGEST)
-    (overhead, latency), (_, loaded) = _round_trips(peers, 1), _round_trips(peers, size // 4)
-    return Link(latency, overhead, size / (loaded - latency) if loaded > latency else None)
+    (overhead, empty), (_, loaded) = _round_trips(peers, 1), _round_trips(peers, size // 4)
+    pairs = zip(empty, loaded, strict=True)
+    rates = (size / (slow - fast) if slow > fast else None for fast, slow in pairs)
+    return Link(empty, overhead, tuple(rates))
 
 
-def _round_trips(peers: Peers, numbers: int) -> tuple[float, float]:
-    """Return the median seconds of a pass, and of a message."""
-    order = [[f"{rank}F0", f"{rank}B0"] for rank in range(peers.size)]
-    plan = simulate([Cost(1, 1, 1, 0, 0)] * peers.size, peers.size, 1, order)
-    stage = PipelineStage(
-        _Shift(peers.device), peers.rank, peers.size, peers.device, group=peers.group
-    )
-    schedule = FittedSchedule(stage, plan, lambda output, _: output[0])
-    x = torch.zeros(numbers, dtype=torch.float32, device=peers.device)
-    passes, messages = [], []
+def _round_trips(peers: Peers, numbers: int) -> tuple[float, tuple[float, ...]]:
+    """Return the median seconds of a pass, and of a message on each hop."""
+    x, ranks = torch.zeros(numbers, dtype=torch.float32, device=peers.device), peers.size
+    shift = nn.Parameter(x.new_zeros(()))
+
+    def forward(index: int, _: int, __: nn.Module, given: Carried | None) -> Output:
+        y = (given.tensors[0] if given else x) + shift
+        return Output(Carried((y,))) if index < ranks else Output(None, y[0])
+
+    order = [[f"{rank}F0", f"{rank}B0"] for rank in range(ranks)]
+    order[0][1:1] = f"{ranks}F0", f"{ranks}B0"  # the stage that closes the ring
+    plan = simulate([Cost(1, 1, 1, 0, 0)] * (ranks + 1), ranks, 1, order)
+    own = range(peers.rank, ranks + 1, ranks)
+    stages = [Stage(nn.Identity(), index, ranks + 1, peers.device) for index in own]
+    runtime = Runtime(stages, plan, peers, remembers=True)
+    passes, hops = [], []
     for _ in range(_ROUNDS):
-        schedule._run([(x,)], [{}], [x], trains=True)
-        rows = schedule.timeline()
-        working = sum(timed.end - timed.start for row in rows for timed in row)
-        passes.append(working / (2 * peers.size))
-        messages.append((rows[0][1].end - rows[0][0].start - working) / (2 * peers.size - 2))
-    return statistics.median(passes), max(0.0, statistics.median(messages))
+        runtime.run(Work(forward, [0], has_backward=True))
+        timed = sorted((one for row in runtime.timeline() for one in row), key=lambda p: p.stage)
+        passes.append(statistics.mean(one.end - one.start for one in timed))
+        # Each difference is on one rank's clock.
+        inner, outer = (
+            [
+                getattr(b, until) - getattr(f, since)
+                for f, b in zip(timed[::2], timed[1::2], strict=True)
+            ]
+            for since, until in (("end", "start"), ("start", "end"))
+        )
+        hops.append([max(0.0, inner[hop] - outer[hop + 1]) / 2 for hop in range(ranks)])
+    return statistics.median(passes), tuple(map(statistics.median, zip(*hops, strict=True)))

@@ -1,4 +1,4 @@
-"""One rank's way through one step of a fitted schedule.
+"""Runs a rank's instructions.
 
 Note [A failed rank keeps its appointments]
 
@@ -7,144 +7,116 @@ every result. So no rank waits for a timeout, and no message is left over for th
 take for its own. The ranks tell each other of the failure when the step is over.
 """
 
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
-from torch.distributed import P2POp
-from torch.distributed.pipelining import schedules as _schedules
+from torch import nn
 
-from stagegrad._torch.tensors import tree_map_only
-from stagegrad.pipelining._adapters.stage import _Stage
-from stagegrad.pipelining._runtime.itinerary import SENDS_KEPT, Itinerary, Leg
-from stagegrad.pipelining._runtime.timeline import Recording
+from stagegrad._partition.calls import Carried
+from stagegrad.pipelining._runtime.forms import Meshes
+from stagegrad.pipelining._runtime.messages import Headers, Messages, SenderError
+from stagegrad.pipelining._runtime.peers import Peers
+from stagegrad.pipelining._stage.stage import Output, Stage
+from stagegrad.schedules.program import (
+    Compute,
+    Free,
+    Instruction,
+    Kind,
+    Receive,
+    Reduce,
+    Send,
+    Value,
+    Wait,
+)
+
+# What a `TimedPass` calls each kind. There B is the input pass.
+LABELS = {Kind.FORWARD: "F", Kind.INPUT: "B", Kind.WEIGHT: "W", Kind.WHOLE: "B+W"}
 
 
 class Work(NamedTuple):
     """What a step is to compute."""
 
-    args: Sequence[Any]  # by microbatch
-    kwargs: Sequence[Any]
-    take_output: Callable[[int, Any], Any]  # the last stage's, for its loss or None
-    finish: Callable[[_Stage], None]  # after a stage's last pass
+    forward: Callable[[int, int, nn.Module, Carried | None], Output]  # of a stage and a microbatch
+    keys: Sequence[Hashable]  # one for each microbatch that there is; equal for those alike
+    has_backward: bool
+    reduce: Callable[[Stage], None] = Stage.reduce
 
 
-class Journey:
+class Interpreter:
     """The state of one step on one rank."""
 
     def __init__(
-        self, itinerary: Itinerary, stages: Mapping[int, _Stage], work: Work, recording: Recording
+        self,
+        stages: Mapping[int, Stage],
+        work: Work,
+        peers: Peers,
+        headers: Headers,
+        meshes: Meshes,
     ) -> None:
-        self._itinerary, self._stages, self._work = itinerary, stages, work
-        self._recording = recording
-        self._posted = 0
-        self._arriving: dict[int, list[Any]] = {}  # by the receive's place, from 1
-        self._leaving: deque[list[Any]] = deque()
-        self._passes_left = dict.fromkeys(stages, len(work.args))
-        self.losses: dict[int, Any] = {}
+        self._stages, self._work, self._meshes = stages, work, meshes
+        self._messages = Messages(peers, headers, work.keys, self._fail)
+        self._values: dict[Value, Carried] = {}  # that this rank has computed
+        self._turn = 0
         self.error: Exception | None = None
-        self.error_turn = 0
+        self.error_turn: float = 0
 
-    def run(self) -> None:
+    def run(self, instructions: Sequence[Instruction]) -> None:
         """Run every pass, or note the first error. Only an error of the transport is raised."""
-        for leg in self._itinerary.legs:
-            self._receive(leg.due)
-            self._receive(leg.ahead, may_wait=False)
-            _wait(self._arriving.pop(leg.due, ()))
-            self._attempt(self._compute, leg)
-            self._receive(leg.ahead)
-            if leg.sends:
-                self._send(leg)
-            if leg.kind != "I":
-                self._attempt(self._tidy, leg)
-        while self._leaving:
-            _wait(self._leaving.popleft())
+        messages, count = self._messages, len(self._work.keys)
+        for instruction in instructions:
+            match instruction:
+                case Compute(microbatch=number) if number < count:
+                    self._turn = instruction.turn
+                    self._attempt(self._compute, instruction)
+                case Receive(value, rank) if value.microbatch < count:
+                    messages.receive(value, rank)
+                case Wait(value) if value.microbatch < count:
+                    messages.wait(value)
+                case Send(value, rank) if value.microbatch < count:
+                    messages.send(value, rank, self._attempt(self._pack, value))
+                case Free(value):
+                    self._values.pop(value, None)
+                    messages.free(value)
+                case Reduce(stage):
+                    self._attempt(self._work.reduce, self._stages[stage])
+        del self._messages  # it refers back to this
 
-    def _attempt(self, action: Callable[[_Stage, Leg], Any], leg: Leg) -> Any:
+    def _attempt(self, action: Callable[[Any], Any], subject: object) -> Any:
         """See Note [A failed rank keeps its appointments]."""
         if self.error is None:
             try:
-                return action(self._stages[leg.stage], leg)
+                return action(subject)
             except Exception as error:
-                self.error, self.error_turn = error, leg.turn
-                self.losses.clear()
-                for stage in self._stages.values():
-                    stage.clear_runtime_states()
+                self._fail(error)
         return None
 
-    def _receive(self, count: int, *, may_wait: bool = True) -> None:
-        while self._posted < count:
-            index, kind, microbatch = self._itinerary.receives[self._posted]
-            stage = self._stages[index]
-            if kind == "F" and not may_wait and stage._awaits_announcement():
-                return
-            get_ops = stage.get_fwd_recv_ops if kind == "F" else stage.get_bwd_recv_ops
-            self._posted += 1
-            self._arriving[self._posted] = _schedules._batch_p2p(get_ops(microbatch))
+    def _fail(self, error: Exception) -> None:
+        if self.error is None:
+            self.error = error
+            self.error_turn = math.inf if isinstance(error, SenderError) else self._turn
+        self._values.clear()
+        for stage in self._stages.values():
+            stage.clear()
 
-    def _send(self, leg: Leg) -> None:
-        ops = self._attempt(_sends_of, leg)
-        if ops is None:
-            stage = self._stages[leg.stage]
-            blanks = stage._blank_outputs if leg.kind == "F" else stage._blank_gradients
-            ops = blanks(leg.microbatch)
-        self._leaving.append(_schedules._batch_p2p(ops))
-        if len(self._leaving) > SENDS_KEPT:
-            _wait(self._leaving.popleft())
+    def _pack(self, value: Value) -> Any:
+        return self._messages.pack(value, self._values.pop(value))
 
-    def _compute(self, stage: _Stage, leg: Leg) -> None:
-        start, number = self._recording.mark(), leg.microbatch
-        is_final = self._passes_left[leg.stage] == 1
-        if leg.kind == "F":
-            self._forward(stage, number)
-        elif leg.kind == "W":
-            stage.backward_weight_one_chunk(number, is_final)
-        else:
-            self._backward(stage, number, is_whole=leg.kind == "B", is_final=is_final)
-        self._recording.add(leg, start)
-
-    def _forward(self, stage: _Stage, number: int) -> None:
-        inputs = self._work.args[number], self._work.kwargs[number]
-        if stage.is_last:
-            loss = self._work.take_output(number, stage._forward_keeping_no_output(number, *inputs))
-            self.losses[number] = loss if stage.has_backward else _values_of(loss)
-            return
-        output = stage.forward_one_chunk(number, *inputs)
-        if following := self._stages.get(stage.stage_index + 1):
-            following.set_local_fwd_input(output, number)
-
-    def _backward(self, stage: _Stage, number: int, *, is_whole: bool, is_final: bool) -> None:
-        loss = self.losses[number] if stage.is_last else None
-        stage.backward_one_chunk(number, loss, is_whole, is_whole and is_final)
-        if stage.is_last:
-            self.losses[number] = _values_of(loss)
-        if previous := self._stages.get(stage.stage_index - 1):
-            previous.set_local_bwd_input(stage.get_local_bwd_output(number), number)
-        elif stage.is_first:
-            del stage.bwd_cache[number]
-
-    def _tidy(self, stage: _Stage, leg: Leg) -> None:
-        if leg.kind == "F":
-            if stage.has_backward:
-                return
-            stage._forget_forward(leg.microbatch)
-        self._passes_left[leg.stage] -= 1
-        if not self._passes_left[leg.stage]:
-            self._work.finish(stage)
-
-
-def _sends_of(stage: _Stage, leg: Leg) -> list[P2POp]:
-    return (stage.get_fwd_send_ops if leg.kind == "F" else stage.get_bwd_send_ops)(leg.microbatch)
-
-
-def _wait(works: Sequence[Any]) -> None:
-    for work in works:
-        work.wait()
-
-
-def _values_of(loss: Any) -> Any:
-    # A loss keeps the stage's input through its graph, and may lie in a storage as large as it.
-    if isinstance(loss, Tensor):
-        return loss.detach().clone()
-    return tree_map_only(Tensor, _values_of, loss)
+    def _compute(self, instruction: Compute) -> None:
+        kind, index, number, reads, writes, _ = instruction
+        stage, given, result = self._stages[index], None, None
+        if reads is not None:
+            given = self._values.get(reads) or self._messages.take(reads, self._meshes)
+        with stage.timed(LABELS[kind], number):
+            if kind is Kind.FORWARD:
+                function = functools.partial(self._work.forward, index, number)
+                result = stage.forward(number, given, function)
+            elif kind is Kind.WEIGHT:
+                stage.weight_pass(number)
+            else:
+                seeds = given.tensors if given else ()
+                gradients: Any = stage.backward(number, seeds, is_whole=kind is Kind.WHOLE)
+                result = Carried(gradients)
+        if writes is not None and result is not None:
+            self._values[writes] = result

@@ -82,9 +82,9 @@ class Backlog:
         self._monitor.figures.fused_matmuls += microbatch.backward.core.fused_count
         return gradients
 
-    def leaves_only_finished_passes(self, number: int | None = None) -> bool:
-        """Whether each W that the schedule has yet to ask for, after this one, has run early."""
-        return bool(self._finished_early) and self._waiting.keys() <= {number}
+    def has_no_other(self, number: int | None) -> bool:
+        """Whether no weight pass is left to run, but for this microbatch's."""
+        return self._waiting.keys() <= {number}
 
     def clear(self) -> None:
         """Discard every pass."""

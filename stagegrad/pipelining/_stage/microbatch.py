@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +18,29 @@ from stagegrad.pipelining._stage.side_channels import Anchor
 Gradients: TypeAlias = tuple[Tensor | None, ...]
 
 
+class Graph(NamedTuple):
+    """Where a microbatch's backward pass through a stage starts, and where it is cut."""
+
+    outputs: Any  # a tree of tensors or their edges
+    gradients: Any  # of the outputs, in a tree like theirs
+    loss: Any
+    inputs: Sequence[Any]
+    received: int  # how many of the inputs came from the previous stage
+
+    @classmethod
+    def of(cls, outputs: Any, gradients: Any, inputs: Sequence[Any], received: int) -> "Graph":
+        """Take outputs without any gradients for the loss."""
+        if gradients is None:
+            return cls((), (), outputs, inputs, received)
+        return cls(outputs, gradients, None, inputs, received)
+
+
 class Microbatch:
     """A planned backward pass, cut at the inputs that the stage received.
 
-    The first `received` of `inputs` came from the previous stage. The rest came from the
-    caller of the schedule: nobody waits for their gradients, so the weight pass runs through
-    them and on into any graph behind them. A `whole` pass is only ever run by `finish`.
+    The other inputs came from the caller of the schedule: nobody waits for their gradients, so
+    the weight pass runs through them and on into any graph behind them. A `whole` pass is only
+    ever run by `finish`.
     """
 
     __slots__ = ("_cuts", "_given", "_seed_shapes", "backward")
@@ -31,29 +48,28 @@ class Microbatch:
     def __init__(
         self,
         module: nn.Module,
-        outputs: Any,
-        gradients: Any,
-        inputs: Sequence[Any],
-        received: int,
+        graph: Graph,
         options: Options,
         *,
         whole: bool,
         anchor: Anchor | None = None,
     ) -> None:
+        outputs, gradients, loss, inputs, received = graph
         self._cuts = [i for i in range(received) if _is_differentiable(inputs[i])]
         self._given = [
             weakref.ref(given)
             for given in inputs[received:]
             if _is_differentiable(given) and (given.is_leaf or given.retains_grad)
         ]
-        roots, seeds = _losses(outputs) if gradients is None else _seeded(outputs, gradients)
-        self._seed_shapes = [seed.shape for seed in seeds or () if not seed.is_nested]
+        roots, seeds = _seeded(outputs, gradients)
+        self._seed_shapes = [seed.shape for seed in seeds if not seed.is_nested]
+        roots += _losses(loss)
         cuts = [inputs[i] for i in self._cuts]
         if anchor is not None:
             roots, cuts = [*roots, anchor.root], [*cuts, anchor.leaf]
-            seeds = None if seeds is None else [*seeds, None]
         # Each microbatch has receive buffers of its own, so its seeds stay as they are.
         options = options._replace(seeds_are_stable=True)
+        seeds += [None] * (len(roots) - len(seeds))
         driver = data_parallel.Driver(module, whole)
         self.backward = Split(roots, cuts, seeds, options, driver).backward
 
@@ -93,19 +109,6 @@ class Microbatch:
         return tuple(aligned)
 
 
-def input_gradients(
-    module: nn.Module, outputs: Any, gradients: Any, inputs: Sequence[Any]
-) -> Gradients:
-    """Run an input pass, and discard the weight pass."""
-    if gradients is not None and all(gradient is None for gradient in gradients):
-        return (None,) * len(inputs)
-    microbatch = Microbatch(module, outputs, gradients, inputs, len(inputs), Options(), whole=False)
-    try:
-        return microbatch.run_input_pass(inputs)
-    finally:
-        microbatch.close()
-
-
 def _is_differentiable(value: object) -> bool:
     # Newer torch keeps only the edge of an output that has been sent.
     return value.requires_grad if isinstance(value, Tensor) else isinstance(value, GradientEdge)
@@ -120,14 +123,14 @@ def _laid_out_like(tensor: Tensor, gradient: Tensor) -> Tensor:
     return torch.empty_like(tensor).copy_(gradient)
 
 
-def _losses(loss: Any) -> tuple[list[Tensor], None]:
+def _losses(loss: Any) -> list[Tensor]:
     losses = [leaf for leaf in tree_leaves(loss) if _is_differentiable(leaf)]
     for leaf in losses:
         if leaf.numel() != 1:
             raise RuntimeError(
                 f"The loss has shape {tuple(leaf.shape)}. Make loss_fn return a scalar."
             )
-    return losses, None
+    return losses
 
 
 def _seeded(outputs: Any, gradients: Any) -> tuple[list[Any], list[Any]]:

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from stagegrad._clock import Clock
 from stagegrad._engine.core import DEFERS
+from stagegrad._plan.text import Amount
 from stagegrad.pipelining._stage.diagnosis import Diagnosis, Kept, diagnose, measure_kept
 from stagegrad.pipelining._stage.microbatch import Microbatch
-from stagegrad.pipelining._stage.summary import StepSummary, described, in_units
-from stagegrad.pipelining._stage.timing import TimedPass
+from stagegrad.pipelining._stage.summary import StepSummary, described
+from stagegrad.pipelining._stage.timing import MarkedPass, read_passes
 
 _SEVERAL_TIMES = 3
 
@@ -18,7 +20,7 @@ _SEVERAL_TIMES = 3
 class Figures:
     """The running figures of one step."""
 
-    times: dict[tuple[str, int], tuple[float, float]] = field(default_factory=dict)
+    passes: list[MarkedPass] = field(default_factory=list)
     held_bytes: int = 0
     finished_early: int = 0
     fused_matmuls: int = 0
@@ -28,11 +30,11 @@ class Figures:
 class Monitor:
     """What one stage knows of its own steps."""
 
-    def __init__(self, stage: int) -> None:
+    def __init__(self, stage: int, clock: Clock) -> None:
         self.figures = Figures()
         self.kept = Kept()
         self.warned: set[str] = set()  # the stages of a schedule share one
-        self._stage = stage
+        self._stage, self._clock = stage, clock
         self._diagnosis = Diagnosis()
         self._signature: object = None  # of the graph that was last looked at
         self._is_new = False
@@ -74,7 +76,7 @@ class Monitor:
             self._warn(
                 "memory",
                 f"Under checkpointing, each microbatch of stage {self._stage} holds "
-                f"{in_units(held)} from B until W, {held / kept:.0f} times what it held after F, "
+                f"{Amount(held).as_bytes()} from B until W, {held / kept:.0f} times what it held after F, "
                 "and a schedule may keep many waiting. Give the stage a hold_limit.",
             )
 
@@ -86,13 +88,12 @@ class Monitor:
     def summary(self) -> StepSummary | None:
         """Return the figures as they stand, or None before any pass."""
         figures = self.figures
-        if not figures.times:
+        if not figures.passes:
             return None
-        passes = (TimedPass(self._stage, *key, *times) for key, times in figures.times.items())
         obstacles, share = self._diagnosis if figures.was_split else Diagnosis()
         return StepSummary(
             stage=self._stage,
-            passes=tuple(sorted(passes, key=lambda timed: timed.start)),
+            passes=tuple(read_passes(figures.passes, self._clock)),
             deferrable_share=share,
             held_bytes=figures.held_bytes,
             finished_early=figures.finished_early,

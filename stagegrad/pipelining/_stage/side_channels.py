@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from stagegrad._engine.functions import in_order
+from stagegrad._torch.nodes import make_oldest
 
 
 @in_order
@@ -37,5 +38,5 @@ class Anchor(NamedTuple):
         with torch.inference_mode(False), torch.enable_grad():
             leaf = torch.zeros((), device="cpu", requires_grad=True)
             root = _First.apply(leaf)  # type: ignore[no-untyped-call]
-        root.grad_fn._set_sequence_nr(0)  # each thread counts for itself
+        make_oldest(root.grad_fn)
         return cls(root, leaf)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from statistics import mean
 
 from stagegrad._plan.records import Obstacle
+from stagegrad._plan.text import Amount
 from stagegrad.pipelining._stage.timing import TimedPass
 
 
@@ -13,8 +14,7 @@ class StepSummary:
 
     Attributes:
         stage: The stage's place in the pipeline.
-        passes: Each pass with its times, in the order in which they ran. On an accelerator,
-            these are the times of launching the work unless a pass hook is registered.
+        passes: Each pass with its times, in the order in which they ran.
         deferrable_share: The share of the weight matrices, by size, whose matmuls can wait
             for W. None if no pass was split, or the stage has no such matrix.
         held_bytes: The most that waited for W after any B, over all pending passes.
@@ -48,7 +48,7 @@ class StepSummary:
             lines.append(f"W took {self.weight_share:.0%} of the split backward passes' time")
         if self.deferrable_share is not None:
             lines.append(f"{self.deferrable_share:.0%} of the weights' matmuls can wait for W")
-        lines.append(f"At most {in_units(self.held_bytes)} waited for W")
+        lines.append(f"At most {Amount(self.held_bytes).as_bytes()} waited for W")
         if self.finished_early:
             lines.append(f"{self.finished_early} weight passes ran early to keep to hold_limit")
         lines.append(f"{self.fused_matmuls} matmuls were fused into .grad")
@@ -61,11 +61,3 @@ def described(obstacle: Obstacle) -> str:
         f"{obstacle.node} ({obstacle.count} of them) runs whole, in B: {obstacle.reason}. "
         f"To split it, {obstacle.cure}."
     )
-
-
-def in_units(size: int) -> str:
-    """Write a number of bytes for a reader."""
-    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if size >= scale:
-            return f"{size / scale:.1f} {unit}"
-    return f"{size} bytes"

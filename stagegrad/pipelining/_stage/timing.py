@@ -1,13 +1,13 @@
-"""Reports each pass of a stage, with its times, to whoever asks."""
+"""Notes each pass of a stage, with its times, and reports it to whoever asks."""
 
-import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-import torch
 from torch.utils.hooks import RemovableHandle
+
+from stagegrad._clock import Clock, Mark
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,28 @@ class TimedPass:
 PassHook: TypeAlias = Callable[[TimedPass], object]
 
 
+class MarkedPass(NamedTuple):
+    """A `TimedPass` whose times have not been read."""
+
+    stage: int
+    kind: str
+    microbatch: int
+    start: Mark
+    end: Mark
+
+
+def read_passes(passes: Sequence[MarkedPass], clock: Clock) -> list[TimedPass]:
+    """Return the passes with their times, in the order in which they ran."""
+    times = iter(clock.read([mark for one in passes for mark in (one.start, one.end)]))
+    timed = (TimedPass(*one[:3], next(times), next(times)) for one in passes)
+    return sorted(timed, key=lambda one: one.start)
+
+
 class PassTimer:
     """The hooks of one stage. With none, it waits for no device."""
 
-    def __init__(self, stage: int, device: torch.device) -> None:
-        self._stage, self._device = stage, torch.device(device)
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
         self._hooks: OrderedDict[int, PassHook] = OrderedDict()  # a dict takes no weak reference
 
     def register(self, hook: PassHook) -> RemovableHandle:
@@ -47,16 +64,13 @@ class PassTimer:
         self._hooks[handle.id] = hook
         return handle
 
-    def now(self) -> float:
-        """Return the time, once the device has caught up if anybody listens."""
-        if self._hooks and self._device.type != "cpu":
-            # The whole device would also wait for receives that are posted ahead.
-            torch.accelerator.current_stream(self._device).synchronize()
-        return time.perf_counter()
+    def mark(self) -> Mark:
+        """Note the start or the end of a pass."""
+        return self._clock.now() if self._hooks else self._clock.mark()
 
-    def report(self, kind: str, microbatch: int, start: float, end: float) -> None:
+    def report(self, marked: MarkedPass) -> None:
         """Tell the hooks of a pass that has just ended."""
         if self._hooks:
-            timed = TimedPass(self._stage, kind, microbatch, start, end)
+            (timed,) = read_passes([marked], self._clock)
             for hook in list(self._hooks.values()):
                 hook(timed)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from stagegrad._partition.copies import is_copy, rebuilt
-from stagegrad._partition.layers import Layers
+from stagegrad._partition.layers import Layers, Part
 from stagegrad.pipelining._runtime.peers import Peers
 from stagegrad.pipelining._training.materializing import materialize
 from stagegrad.pipelining._training.ties import Tie, Ties
@@ -18,6 +18,7 @@ _Slot = tuple[nn.Module, str]  # where a weight is, even after a wrapper has rep
 class LocalModel(NamedTuple):
     """All of the model that a rank keeps."""
 
+    parts: dict[int, Part]  # by stage
     modules: dict[int, nn.Module]  # by stage, and wrapped
     state: nn.Module  # has the same tensors, where the model has them
     ties: Ties
@@ -55,7 +56,8 @@ def take_local_model(
         unset = materialize(
             model, layers, lambda name: not stages_of(name).isdisjoint(own), peers.device
         )
-    parts = layers.parts(own, peers, len(schedule.stages))
+    runners = {stage: layers.part(members) for stage, members in own.items()}
+    parts = {stage: part.module for stage, part in runners.items()}
     if wrap is not None:
         parts = _sharing_no_weight(parts)
     pieces = {stage: dict(layers.pieces(part)) for stage, part in parts.items()}
@@ -72,14 +74,14 @@ def take_local_model(
     for name, ranks, slots in tied:
         weight, *shadows = dict.fromkeys(getattr(*slot) for slot in slots)
         if len(ranks) > 1 or shadows:
-            ties.append(Tie(ranks, weight, shadows))
+            ties.append(Tie(name, ranks, weight, shadows))
         if stages_of(name).isdisjoint(own):  # so that it has one name on every rank
             path, _, key = name.rpartition(".")
             _frame_at(state, path).register_parameter(key, weight)
     seen_as = {shadow: tie.weight for tie in ties for shadow in tie.shadows}
     for found in pieces.values():
         _add_state(state, found.items(), seen_as)
-    return LocalModel(modules, state, Ties(ties, peers), unset)
+    return LocalModel(runners, modules, state, Ties(ties, peers), unset)
 
 
 def _sharing_no_weight(parts: dict[int, nn.Module]) -> dict[int, nn.Module]:

@@ -1,44 +1,74 @@
 """Weights that several stages use, and that are not one tensor there."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
-from stagegrad.pipelining._runtime.peers import Peers
+from stagegrad.pipelining._runtime.forms import local_part, mesh_name
+from stagegrad.pipelining._runtime.peers import Number, Peers
 
 
 class Tie(NamedTuple):
     """One such weight, on a rank that has it."""
 
+    name: str
     ranks: list[int]  # that have it, in order
     weight: Tensor  # the one that the optimizer sees
     shadows: list[Tensor]  # of this rank's other stages, since a wrapper wants a weight to itself
 
 
 class Ties:
-    """Keeps the copies equal, and gives each rank's the whole gradient."""
+    """Keeps the copies equal to the first rank's, and gives each rank's the whole gradient."""
 
     def __init__(self, ties: list[Tie], peers: Peers) -> None:
-        self._ties, self._peers = ties, peers
-        with torch.no_grad():
-            for tie in ties:  # the ranks may have drawn other values
-                self._share(tie, local_part(tie.weight))
+        self._ties, self._peers = {tie.name: tie for tie in ties}, peers
+        own = {tie.name: {_layout(one) for one in (tie.weight, *tie.shadows)} for tie in ties}
+        layouts: dict[str, set[Any]] = {}
+        for found in peers.gather(own):
+            for name, kinds in found.items():
+                layouts.setdefault(name, set()).update(kinds)
+        self._names = sorted(layouts)
+        # Copies that are sharded in different ways are exchanged whole.
+        self._unalike = {name for name, kinds in layouts.items() if len(kinds) > 1}
+        self.synchronize()  # the ranks may have drawn other values
 
     def elsewhere(self) -> Iterator[Tensor]:
         """Yield the weights that another rank counts as its own."""
-        return (tie.weight for tie in self._ties if tie.ranks[0] != self._peers.rank)
+        return (tie.weight for tie in self._own() if tie.ranks[0] != self._peers.rank)
+
+    def synchronize(self) -> None:
+        """Make every copy equal to the first rank's. A collective."""
+        self._synchronize(self._names)
+
+    def figures(self) -> list[Number]:
+        """Return what the ranks compare before a step: a checksum of each copy that is trained."""
+        weights = (self._ties[name].weight if name in self._ties else None for name in self._names)
+        return [
+            _ABSENT if weight is None else _checksum(weight) if weight.requires_grad else _FROZEN
+            for weight in weights
+        ]
 
     @torch.no_grad()
-    def before_step(self, trains: bool) -> None:
-        """Refresh the shadows, and leave earlier steps' gradient on one copy only."""
-        for tie in self._ties:
+    def before_step(self, figures: Sequence[Sequence[float]], trains: bool) -> None:
+        """Undo what optimizers did differently, and leave earlier gradients on one copy only."""
+        stale = []
+        for name, column in zip(self._names, zip(*figures, strict=True), strict=True):
+            found = set(column) - {_ABSENT}
+            if _FROZEN in found and len(found) > 1:
+                raise ValueError(
+                    f"{name} is one weight on several ranks, and only some of them have frozen it. "
+                    "Set its requires_grad alike on every rank."
+                )
+            if len(found) > 1 or (name in self._unalike and _FROZEN not in found):
+                stale.append(name)
+        self._synchronize(stale)
+        for tie in self._own():
             for shadow in tie.shadows:
-                shadow.copy_(tie.weight).requires_grad_(tie.weight.requires_grad)
-                shadow.grad = None
+                self._assign(tie, shadow, self._values(tie, tie.weight))
+                shadow.requires_grad_(tie.weight.requires_grad).grad = None
         for weight in self.elsewhere() if trains else ():
             if weight.requires_grad and weight.grad is not None:
                 weight.grad.zero_()
@@ -46,43 +76,81 @@ class Ties:
     @torch.no_grad()
     def after_step(self) -> None:
         """Add up the copies' gradients on the first rank, so that all get the same bits."""
-        for tie in self._ties:
+        for tie in self._own():
             if not tie.weight.requires_grad:
                 continue
-            if tie.weight.grad is None:
-                tie.weight.grad = torch.zeros_like(tie.weight)
-            elif tie.weight.grad.is_sparse:
-                tie.weight.grad = tie.weight.grad.to_dense()
-            total = local_part(tie.weight.grad)
+            tie.weight.grad = gradient = _dense_gradient(tie.weight)
+            total = self._values(tie, gradient)
             for shadow in tie.shadows:
                 if shadow.grad is not None:
-                    total += local_part(shadow.grad)
+                    total += self._values(tie, _dense_gradient(shadow))
                 shadow.grad = None
             if self._peers.rank == tie.ranks[0]:
                 for rank in tie.ranks[1:]:
                     total += self._receive(torch.empty_like(total), rank)
             else:
                 self._send(total, tie.ranks[0])
-            self._share(tie, total)
+            self._assign(tie, gradient, self._shared(tie, total))
 
-    def _share(self, tie: Tie, tensor: Tensor) -> None:
-        if self._peers.rank == tie.ranks[0]:
-            for rank in tie.ranks[1:]:
-                self._send(tensor, rank)
-        else:
-            tensor.copy_(self._receive(tensor, tie.ranks[0]))
+    def _own(self) -> list[Tie]:
+        return [self._ties[name] for name in self._names if name in self._ties]
+
+    @torch.no_grad()
+    def _synchronize(self, names: Sequence[str]) -> None:
+        for tie in self._own():
+            if tie.name in names and len(tie.ranks) > 1:
+                self._assign(tie, tie.weight, self._shared(tie, self._values(tie, tie.weight)))
+
+    def _values(self, tie: Tie, tensor: Tensor) -> Tensor:
+        is_whole = tie.name in self._unalike and isinstance(tensor, DTensor)
+        return tensor.full_tensor() if is_whole else local_part(tensor)  # type: ignore[attr-defined,no-any-return]
+
+    def _assign(self, tie: Tie, tensor: Tensor, values: Tensor) -> None:
+        if tie.name in self._unalike and isinstance(tensor, DTensor):
+            layout = tensor.device_mesh, tensor.placements
+            values = distribute_tensor(values, *layout, src_data_rank=None).to_local()
+        if not (part := local_part(tensor)).is_set_to(values):
+            part.copy_(values)
+
+    def _shared(self, tie: Tie, values: Tensor) -> Tensor:
+        if self._peers.rank != tie.ranks[0]:
+            return self._receive(values, tie.ranks[0])
+        for rank in tie.ranks[1:]:
+            self._send(values, rank)
+        return values
 
     def _send(self, tensor: Tensor, rank: int) -> None:
-        if tensor.numel():  # a shard may be empty
-            dist.send(tensor.contiguous(), group=self._peers.group, group_dst=rank)
+        with self._peers.exchanging():
+            for work in self._peers.send(tensor.to(self._peers.device).contiguous(), rank):
+                work.wait()
 
     def _receive(self, room: Tensor, rank: int) -> Tensor:
-        buffer = room.contiguous()
-        if buffer.numel():
-            dist.recv(buffer, group=self._peers.group, group_src=rank)
-        return buffer
+        buffer = room.to(self._peers.device).contiguous()
+        with self._peers.exchanging():
+            for work in self._peers.receive(buffer, rank):
+                work.wait()
+        return buffer.to(room.device)
 
 
-def local_part(tensor: Tensor) -> Tensor:
-    """Return this rank's shard of a DTensor, or else the tensor."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+_ABSENT, _FROZEN = 0.25, 0.5  # no checksum is either
+
+
+def _layout(weight: Tensor) -> object:
+    if not isinstance(weight, DTensor):
+        return weight.dtype
+    return weight.dtype, repr(weight.placements), mesh_name(weight.device_mesh)
+
+
+def _checksum(weight: Tensor) -> Tensor:
+    data = local_part(weight.detach()).reshape(-1).view(torch.uint8)
+    is_words = len(data) % 4 == 0 and data.storage_offset() % 4 == 0
+    return (data.view(torch.int32) if is_words else data).sum(dtype=torch.int32)
+
+
+def _dense_gradient(weight: Tensor) -> Tensor:
+    """Return a weight's gradient, laid out and placed as the weight is."""
+    if (gradient := weight.grad) is None:
+        return torch.zeros_like(weight, dtype=weight.grad_dtype)
+    if isinstance(gradient, DTensor) and gradient.placements != weight.placements:  # type: ignore[attr-defined]
+        return gradient.redistribute(placements=weight.placements)  # type: ignore[attr-defined]
+    return gradient.to_dense() if gradient.is_sparse else gradient

@@ -1,0 +1,242 @@
+"""Finds the cross-entropies in a loss, and counts the labels that each averages over.
+
+The counts are needed before a step's first backward pass, when most microbatches have not reached
+the loss. So a trial records the calls that lead from the batch to each cross-entropy's target, and
+each step repeats just those. The step also counts for real, and so checks this forecast.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from stagegrad._partition.calls import Task
+from stagegrad._partition.trees import tensors_in
+from stagegrad._torch.tensors import base_of, tree_map
+from stagegrad.pipelining._training.batches import Batch, named_tensors
+
+_ENTROPIES = {F.cross_entropy, F.nll_loss, getattr(F, "linear_cross_entropy", F.nll_loss)}
+_RESHAPES = {"view", "reshape", "flatten", "contiguous", "view_as", "reshape_as"}
+
+
+def _is_mean_entropy(function: Any, kwargs: dict[str, Any]) -> bool:
+    if function not in _ENTROPIES:
+        return False
+    old = kwargs.get("size_average"), kwargs.get("reduce")  # these overrule `reduction`
+    return kwargs.get("reduction") == "mean" if old == (None, None) else False not in old
+
+
+def count_labels(target: Tensor, weight: Tensor | None, ignored: int | None) -> Tensor:
+    """Return what a cross-entropy with a mean divides by."""
+    target = target.full_tensor() if hasattr(target, "full_tensor") else target
+    if target.is_floating_point():  # probabilities, with the classes in the second dimension
+        classes = target.shape[min(1, target.dim() - 1)]
+        return torch.full((), target.numel() / classes, dtype=torch.float64, device=target.device)
+    is_counted = target != (-100 if ignored is None else ignored)
+    if weight is None:
+        return is_counted.sum().double()
+    weights = weight.detach().to(target.device)[(target * is_counted).long()]
+    return (weights * is_counted).sum(dtype=torch.float64)
+
+
+def _count_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    return count_labels(args[-1], kwargs.get("weight"), kwargs.get("ignore_index"))
+
+
+class Counter(TorchFunctionMode):
+    """Counts the labels of each mean as it is taken. One with a `divisor` is divided by that."""
+
+    def __init__(self, divisors: Sequence[float | None]) -> None:
+        super().__init__()
+        self._divisors = divisors
+        self.counts: list[Tensor] = []
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _is_mean_entropy(function, kwargs) and not torch.compiler.is_compiling():
+            number = len(self.counts)
+            self.counts.append(_count_of(args, kwargs))
+            if number < len(self._divisors) and (divisor := self._divisors[number]) is not None:
+                summed = {k: v for k, v in kwargs.items() if k not in ("size_average", "reduce")}
+                return function(*args, **summed | {"reduction": "sum"}) / divisor
+        return function(*args, **kwargs)
+
+
+class _Slot(NamedTuple):
+    """A tensor that a recorded call takes or makes."""
+
+    number: int
+
+
+class _Call(NamedTuple):
+    function: Any
+    arguments: Any  # args and kwargs, with slots
+    reads: list[int]
+    makes: list[int]
+    writes: int | None  # the slot of the memory that it changes in place
+
+
+class Term(NamedTuple):
+    """One cross-entropy with a mean, and how its target comes of the batch."""
+
+    sources: dict[
+        int, str
+    ]  # each slot that is an input, with its name. Without any, it is unknown.
+    calls: list[_Call]
+    target: int
+    weight: Tensor | None
+    ignored: int | None
+    shapes: dict[str, torch.Size]  # the example's, of the sources
+    sizes: frozenset[int]  # that the loss has asked a tensor for
+
+    def count(self, task: Task) -> Tensor | None:
+        """Return a microbatch's count, or None if that cannot be told from the batch."""
+        inputs = _inputs_of(task)
+        if not self.sources or not inputs.keys() >= set(self.sources.values()):
+            return None
+        values = {slot: inputs[name].detach().clone() for slot, name in self.sources.items()}
+        device, sizes = next(iter(values.values())).device, self._new_sizes(inputs)
+
+        def filled(value: Any) -> Any:
+            if isinstance(value, _Slot):
+                return values[value.number]
+            if isinstance(value, slice):
+                return slice(*map(filled, (value.start, value.stop, value.step)))
+            return device if isinstance(value, torch.device) else _resized(value, sizes)
+
+        try:
+            for call in self.calls:
+                args, kwargs = tree_map(filled, call.arguments, is_leaf=_is_slot)
+                values.update(
+                    zip(call.makes, tensors_in(call.function(*args, **kwargs)), strict=True)
+                )
+            return count_labels(values[self.target], self.weight, self.ignored)
+        except (RuntimeError, IndexError, ValueError):  # they hold only for the example's sizes
+            return None
+
+    def _new_sizes(self, inputs: dict[str, Tensor]) -> dict[int, int]:
+        """Return what has become of the numbers that the loss may have made of a shape."""
+        sizes = {}
+        for name, shape in self.shapes.items():
+            now = inputs[name].shape
+            for old, new in zip(shape, now, strict=False):
+                for shift in (1, 0) if {old, old - 1} & self.sizes else ():
+                    sizes[shape[0] * (old - shift)] = now[0] * (new - shift)
+            for old, new in zip(shape, now, strict=False):
+                for shift in (1, 0) if {old, old - 1} & self.sizes else ():
+                    sizes[old - shift] = new - shift
+        return sizes
+
+
+def _resized(value: Any, sizes: dict[int, int]) -> Any:
+    if isinstance(value, torch.Size):
+        return torch.Size(_resized(size, sizes) for size in value)
+    if type(value) is not int or abs(value) < 2:
+        return value
+    return sizes.get(value, value) if value > 0 else -sizes.get(-value, -value)
+
+
+def _is_slot(value: object) -> bool:
+    return isinstance(value, _Slot | torch.Size)
+
+
+def _inputs_of(task: Task) -> dict[str, Tensor]:
+    return dict(named_tensors(Batch(task.args, task.target, task.kwargs)))
+
+
+class Recorder(TorchFunctionMode):
+    """Watches a trial, in which no weight requires grad.
+
+    Attributes:
+        terms: Each cross-entropy with a mean, in order.
+        means: For each, the leaf that has stood for its result.
+        before_finish: How many of them the model itself has taken.
+    """
+
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self.terms: list[Term] = []
+        self.means: list[Tensor] = []
+        self.before_finish: int | None = None
+        self._inputs = _inputs_of(task)
+        self._tensors: list[Tensor] = []  # by slot. Keeping them keeps their ids apart.
+        self._slots: dict[int, int] = {}
+        self._sources = {self._new_slot(tensor): name for name, tensor in self._inputs.items()}
+        self._calls: list[_Call] = []
+        self._sizes: set[int] = set()
+
+    def watching(self, finish: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        """Return a `finish` that tells the recorder when it begins."""
+
+        def watched(output: Any, target: Any) -> Any:
+            self.before_finish = len(self.terms)
+            return finish(output, target)
+
+        return watched
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
+        if _is_mean_entropy(function, kwargs):
+            self.terms.append(self._term(args[-1], kwargs))
+            self.means.append(torch.ones_like(result).requires_grad_())
+            return self.means[-1].clone()
+        name = getattr(function, "__name__", "")
+        if isinstance(result, int | torch.Size):
+            if self.before_finish is not None:
+                self._sizes.update([result] if isinstance(result, int) else result)
+            return result
+        is_write = name == "__setitem__" or (
+            bool(args) and result is args[0] and name.endswith("_")
+        )
+        made = tensors_in(args[0] if is_write else result)
+        if made and not any(one.is_floating_point() or one.is_complex() for one in made):
+            self._record(function, args, kwargs, result, made[0] if is_write else None)
+        return result
+
+    def _new_slot(self, tensor: Tensor) -> int:
+        self._slots[id(tensor)] = len(self._tensors)
+        self._tensors.append(tensor)
+        return len(self._tensors) - 1
+
+    def _memory_of(self, slot: int) -> int:
+        return id(base_of(self._tensors[slot]))
+
+    def _record(self, function: Any, args: Any, kwargs: Any, result: Any, written: Any) -> None:
+        given = tensors_in((args, kwargs))
+        if any(one.is_floating_point() and id(one) not in self._slots for one in given):
+            return  # it depends on the model
+        reads = [self._slots[id(one)] for one in given if id(one) in self._slots]
+        if given and not reads:
+            return
+
+        def slot(value: Any) -> Any:
+            is_known = isinstance(value, Tensor) and id(value) in self._slots
+            return _Slot(self._slots[id(value)]) if is_known else value
+
+        arguments = tree_map(slot, (args, kwargs), is_leaf=_is_slot)
+        makes = [self._new_slot(one) for one in tensors_in(result)]
+        writes = None if written is None else self._slots.get(id(written))
+        self._calls.append(_Call(function, arguments, reads, makes, writes))
+
+    def _term(self, target: Tensor, kwargs: dict[str, Any]) -> Term:
+        last = self._slots.get(id(target), -1)
+        needed, calls = {last} - {-1}, list[_Call]()
+        for call in reversed(self._calls):
+            if call.makes == [last] and not calls and call.function.__name__ in _RESHAPES:
+                needed = {last := call.reads[0]}  # a count is the same in any shape
+            elif needed.intersection(call.makes) or self._writes_to(call, needed):
+                needed.update(call.reads)
+                calls.insert(0, call)
+        sources = {slot: name for slot, name in self._sources.items() if slot in needed}
+        shapes = {name: self._inputs[name].shape for name in sources.values()}
+        settings = kwargs.get("weight"), kwargs.get("ignore_index")
+        return Term(sources, calls, last, *settings, shapes, frozenset(self._sizes))
+
+    def _writes_to(self, call: _Call, slots: Iterable[int]) -> bool:
+        return call.writes is not None and self._memory_of(call.writes) in map(
+            self._memory_of, slots
+        )

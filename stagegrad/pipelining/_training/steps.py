@@ -1,0 +1,229 @@
+"""One call of a pipeline: checked on every rank, run, and summed up."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from stagegrad._partition.calls import Carried, Task
+from stagegrad.pipelining._runtime.interpreter import Work
+from stagegrad.pipelining._runtime.peers import Number, Peers
+from stagegrad.pipelining._runtime.runtime import Runtime
+from stagegrad.pipelining._stage.stage import Output
+from stagegrad.pipelining._training import predictions
+from stagegrad.pipelining._training.batches import Batch
+from stagegrad.pipelining._training.calls import Loss
+from stagegrad.pipelining._training.example import Model
+from stagegrad.pipelining._training.gradients import overflow_of, spread_overflow
+from stagegrad.pipelining._training.inputs import (
+    InputGradients,
+    checksum,
+    digest,
+    form_of,
+    on_device,
+)
+from stagegrad.pipelining._training.labels import Counter
+from stagegrad.pipelining._training.local import LocalModel
+from stagegrad.pipelining._training.streams import draw, streams
+from stagegrad.pipelining._training.weighing import MISCOUNTED, Shares
+
+_DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+
+
+class Start(NamedTuple):
+    """A call that all the ranks have agreed to."""
+
+    tasks: list[Task]
+    forms: list[Any]  # of each microbatch
+    mode: tuple[float, ...]  # each rank's settings that may change what a layer does
+    seed: int
+    forecast: list[float]
+    items: float | None
+    inputs: InputGradients
+
+
+class Steps:
+    """Runs a rank's part of a model on batches.
+
+    With `runs_all`, every planned microbatch runs, for replicas that must make the same collectives.
+    """
+
+    def __init__(
+        self, model: Model, local: LocalModel, runtime: Runtime, peers: Peers, *, runs_all: bool
+    ) -> None:
+        self._model, self._local, self._runtime, self._peers = model, local, runtime, peers
+        self._runs_all = runs_all
+        self._weights = list(local.state.parameters())
+        self._modules = [part for one in local.modules.values() for part in one.modules()]
+        self._metric_names: list[str] = []
+        self.metrics: dict[str, Tensor] = {}
+
+    def mode(self) -> int:
+        """Return a number for this rank's settings that may change what a layer does."""
+        device = self._peers.device.type
+        casts = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        flags = [(one.training, vars(one).get("gradient_checkpointing")) for one in self._modules]
+        return digest((casts, flags, [weight.requires_grad for weight in self._weights]))
+
+    def start(self, call: str, batch: Batch, items: Any, check: Callable[[], None]) -> Start:
+        """Check a call on every rank, before any work. One exchange tells them all they need."""
+        model, peers, ties = self._model, self._peers, self._local.ties
+        error, has_loss, number = None, call != "predict", draw()
+        numbers: Sequence[Number] = [0] * (5 + model.weighing.size)
+        try:
+            check()
+            model.caller.check(batch)
+            model.layers.refresh()
+            placed = on_device(batch, peers.device)
+            parts, rows = model.divider.split(placed)
+            inputs = InputGradients(parts)
+            tasks = [model.caller.task(one, model.caller.loss_of) for one in inputs.microbatches]
+            forms = list(map(form_of, parts))
+            with torch.no_grad():
+                forecast = model.weighing.forecast(parts, tasks, rows) if has_loss else numbers[5:]
+            form = digest((call, [form[0] for form in forms], items is None))
+            figures = form, checksum(placed, peers.device), self.mode(), number
+            numbers = [*figures, _as_number(items), *forecast]
+        except Exception as caught:
+            error = caught
+        table = peers.agree(error, [*numbers, *ties.figures()])
+        shapes, values, mode, seeds, given = list(zip(*table, strict=True))[:5]
+        if len(set(shapes)) > 1 or len(set(values)) > 1 or len(set(map(repr, given))) > 1:
+            difference = "shapes, or in what they are to do" if len(set(shapes)) > 1 else "values"
+            raise ValueError(
+                f"The ranks' batches differ in their {difference}. Every rank of a pipeline must "
+                "make the same call with the same batch: seed the data alike, and divide it only "
+                "among data-parallel replicas."
+            )
+        if not 0 <= given[0] < math.inf:
+            raise ValueError(f"num_items_in_batch must be 0 or more, not {given[0]}")
+        ties.before_step([row[len(numbers) :] for row in table], trains=call == "step")
+        # With the batch in it, replicas draw other masks, and tensor-parallel ranks the same.
+        seed = int(seeds[0]) + int(values[0]) * 65_537
+        forecasts, count = table[0][5 : len(numbers)], None if items is None else given[0]
+        return Start(tasks, forms, mode, seed, forecasts, count, inputs)
+
+    def loss(self, start: Start, trains: bool) -> Tensor:
+        """Run a step or an evaluation, and return its loss."""
+        weighing, peers = self._model.weighing, self._peers
+        given = start.forecast, len(start.tasks), start.items
+        shares = weighing.shares(*given, runs_all=self._runs_all)
+        losses: dict[int, Loss] = {}
+        seen: dict[int, list[Tensor]] = {}
+
+        def counting(number: int, is_wanted: bool) -> contextlib.AbstractContextManager[Any]:
+            if not (is_wanted and weighing.watches):
+                return contextlib.nullcontext()
+            counter = Counter(shares.divisors[number])
+            seen[number] = counter.counts
+            return counter
+
+        def run_last(number: int, run: Callable[[Callable[[Any, Any], Any]], Any]) -> Tensor:
+            def finish(output: Any, target: Any) -> Loss:
+                with counting(number, not weighing.watches_model):
+                    return self._model.caller.loss_of(output, target)
+
+            with counting(number, weighing.watches_model):
+                loss = run(finish)
+            losses[number] = Loss(*predictions.kept(tuple(loss)))
+            # Scaling the loss spares a pass over every gradient.
+            return loss.value * (shares.shares[number] * shares.scale)  # type: ignore[no-any-return]
+
+        def conclude() -> list[Number]:
+            if trains:
+                self._local.ties.after_step()
+                start.inputs.add_up(peers)
+            overflow = overflow_of(self._weights) if trains and peers.size > 1 else 0.0
+            mismatch = weighing.mismatch(shares, seen, start.items is not None)
+            return [overflow, mismatch, *self._summed(losses, shares)]
+
+        table = self._run(start, shares.numbers, run_last, trains, conclude)
+        _, is_miscounted, total, dtype, is_renamed, *means = table[self._last_rank]
+        if is_miscounted:
+            raise RuntimeError(MISCOUNTED)
+        if not all(math.isfinite(row[0]) for row in table) and math.isfinite(table[peers.rank][0]):
+            spread_overflow(self._weights)
+        if is_renamed:
+            self._metric_names = peers.gather(_names_in(losses))[self._last_rank]
+            means = peers.table(self._summed(losses, shares))[self._last_rank][3:]
+        if trains:
+            start.inputs.pass_on()
+        scalar = functools.partial(torch.full, (), dtype=torch.float64, device=peers.device)
+        pairs = zip(self._metric_names, means, strict=True)
+        self.metrics = {name: scalar(mean).float() for name, mean in pairs}
+        return scalar(total).to(_DTYPES[int(dtype)])
+
+    def outputs(self, start: Start, shrink: Callable[[Any, Any], Any] | None) -> Any:
+        """Run the forward passes, and return their outputs on every rank."""
+        given, found = len(start.tasks), {}
+        missing = self._runtime.schedule.microbatches - given if self._runs_all else 0
+
+        def finish(output: Any, target: Any) -> Any:
+            result = self._model.caller.result_of(output)
+            return result if shrink is None else shrink(result, target)
+
+        def run_last(number: int, run: Callable[[Callable[[Any, Any], Any]], Any]) -> None:
+            found[number] = predictions.kept(run(finish))
+
+        self._run(start, [*range(given), *[0] * missing], run_last, False, tuple)
+        outputs = [found[number] for number in sorted(found)][:given]
+        return predictions.shared(outputs, self._last_rank, self._peers)
+
+    @property
+    def _last_rank(self) -> int:
+        return self._runtime.schedule.placement[-1]
+
+    def _run(
+        self,
+        start: Start,
+        numbers: list[int],
+        run_last: Callable[[int, Any], Any],
+        trains: bool,
+        conclude: Callable[[], Sequence[Number]],
+    ) -> list[list[float]]:
+        peers, last = self._peers, len(self._runtime.schedule.stages) - 1
+        with streams(start.seed, peers.device, self._model.layers.count, peers.rank) as begin:
+
+            def forward(
+                stage: int, number: int, module: nn.Module, given: Carried | None
+            ) -> Output:
+                enter = functools.partial(begin, numbers[number])
+                task = start.tasks[numbers[number]]._replace(enter=enter)
+                enter(self._runtime.schedule.stages[stage][0])  # a compiled stage does not
+                run = functools.partial(self._local.parts[stage].run, module, given)
+                if stage < last:
+                    return Output(run(task))
+                return Output(None, run_last(number, lambda end: run(task._replace(finish=end))))
+
+            keys = [digest((trains, start.mode, start.forms[number])) for number in numbers]
+            return self._runtime.run(Work(forward, keys, trains), conclude, is_timed=trains)
+
+    def _summed(self, losses: dict[int, Loss], shares: Shares) -> list[Number]:
+        """Return the loss, its dtype, whether the metrics have new names, and their means."""
+        counted = [(loss, shares.shares[n]) for n, loss in losses.items() if shares.shares[n]]
+        dtype = counted[0][0].value.dtype if counted else torch.float32
+        total = sum(loss.value.double() * share for loss, share in counted) * shares.scale
+        means = []
+        for name in self._metric_names:
+            found = [(one.metrics[name], share) for one, share in counted if name in one.metrics]
+            weight = sum(share for _, share in found) or math.nan
+            means.append(sum(value * share for value, share in found) / weight)
+        is_renamed = bool(losses) and _names_in(losses) != self._metric_names
+        return [total, dtype in _DTYPES and _DTYPES.index(dtype), is_renamed, *means]
+
+
+def _names_in(losses: dict[int, Loss]) -> list[str]:
+    return list(dict.fromkeys(name for loss in losses.values() for name in loss.metrics))
+
+
+def _as_number(items: Any) -> Number:
+    if isinstance(items, Tensor) and items.numel() == 1:
+        return items
+    try:
+        return 0 if items is None else float(items)
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"num_items_in_batch must be a number, not {items!r}") from None
