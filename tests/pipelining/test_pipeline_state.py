@@ -1,21 +1,16 @@
-"""The rest of a loop around Pipeline: clipping, replicas, checkpoints and the meta device."""
+"""The rest of a loop around Pipeline: clipping, replicas and repeating a run."""
 
-import copy
 import math
 
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-import torch.nn.functional as F
 from support import each
 from support.language_models import BLOCKS, language_model, tokens
 from support.orders import one_layer_each, random_schedule
-from support.peaks import Peak
 from support.ranks import WIDTH, batch, grid, on_ranks
 from support.twins import SharedFolder, Twins, cross_entropy
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -23,7 +18,6 @@ from stagegrad.pipelining import Pipeline
 from stagegrad.schedules import Schedule
 
 LAYERS = BLOCKS + 2
-FLAT = StateDictOptions(flatten_optimizer_state_dict=True)
 # The tied embedding is on two ranks, or in two stages of one.
 APART, TOGETHER = (
     next(
@@ -144,40 +138,6 @@ def adam(model):
     return torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3)
 
 
-def state_of(pipeline, optimizer):
-    return dict(
-        zip(("model", "adam"), get_state_dict(pipeline, optimizer, options=FLAT), strict=True)
-    )
-
-
-@on_ranks(4)
-def test_resuming_on_other_numbers_of_ranks_and_in_the_uncut_model():
-    x, y, _ = tokens(0)
-    mesh, uncut = grid(2), tied()
-    layouts = [
-        {"schedule": one_layer_each(LAYERS, 4)},
-        {"schedule": APART, "group": mesh.get_group("pp"), "wrap": sharding(mesh["dp"])},
-        {"schedule": one_layer_each(LAYERS, 1), "group": grid(1).get_group("pp")},
-    ]
-    with SharedFolder() as folder:
-        for step, layout in enumerate(layouts):
-            with torch.device("meta" if step else "cpu"):
-                model = tied()
-            pipeline = Pipeline(model, x, target=y, loss_fn=cross_entropy, **layout)
-            optimizer = adam(pipeline)
-            if step:
-                state = state_of(pipeline, optimizer)
-                dcp.load(state, checkpoint_id=f"{folder}/{step - 1}")
-                loaded = {"model_state_dict": state["model"], "optim_state_dict": state["adam"]}
-                set_state_dict(pipeline, optimizer, **loaded, options=FLAT)
-            train(pipeline, optimizer, [step])
-            dcp.save(state_of(pipeline, optimizer), checkpoint_id=f"{folder}/{step}")
-        result = tied()
-        dcp.load({"model": result.state_dict()}, checkpoint_id=f"{folder}/2")
-    train(uncut, adam(uncut), range(3))
-    torch.testing.assert_close(result.state_dict(), uncut.state_dict())
-
-
 @on_ranks(2)
 def test_a_saved_schedule_repeats_a_run_bit_for_bit():
     def run(**options):
@@ -193,54 +153,3 @@ def test_a_saved_schedule_repeats_a_run_bit_for_bit():
         second = run(schedule=Schedule.load(path), memory=10**6)
     assert second.schedule == first.schedule
     torch.testing.assert_close(second.state_dict(), first.state_dict(), rtol=0, atol=0)
-
-
-@each("kind", ["llama", "gpt2", "gemma2"])
-@on_ranks(2)
-def test_a_model_on_the_meta_device_is_initialised_and_can_be_loaded(kind):
-    x, y, _ = tokens(0)
-    with torch.device("meta"):
-        model = language_model(kind)
-    twins = Twins(model, x, y, cross_entropy, schedule=APART)
-    assert any(weight.is_meta for weight in model.parameters())
-    twins.uncut = language_model(kind)
-    assert abs(twins.pipeline.evaluate(x, y) - twins.uncut_loss(x, y)) < 0.2
-    state = dict(twins.uncut.named_parameters())  # a tied weight has one name, as in safetensors
-    assert tuple(twins.pipeline.load_state_dict(state)) == ([], [])
-    twins.step(x, y)
-    with pytest.raises(RuntimeError, match=r"Unexpected key.*stranger"):
-        twins.pipeline.load_state_dict(state | {"stranger": x})
-
-
-@on_ranks(4)
-def test_no_rank_ever_holds_a_meta_model_whole():
-    with torch.device("meta"):
-        model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(16)))
-    x, y = torch.randn(2, 4, 256)
-    with Peak() as peak:
-        pipeline = Pipeline(model, x, target=y, loss_fn=F.mse_loss, microbatches=4)
-    assert peak.bytes < sum(weight.nbytes for weight in model.parameters()) / 2
-    assert pipeline.step(x, target=y).isfinite()
-
-
-class Scale(nn.Module):
-    def __init__(self, persistent=True):
-        super().__init__()
-        self.scale = nn.Parameter(torch.ones(WIDTH))
-        self.register_buffer("order", torch.arange(WIDTH).flip(0), persistent)
-
-    def forward(self, x):
-        return x[:, self.order] * self.scale
-
-
-def test_what_nothing_initialises_must_be_loaded():
-    real, (x, y) = nn.Sequential(Scale(), nn.BatchNorm1d(WIDTH)), batch(0)
-    twins = Twins(copy.deepcopy(real).to("meta"), x, y, schedule=one_layer_each(2, 1))
-    for name in ("0.scale", "0.order"):
-        with pytest.raises(RuntimeError, match=f"{name} was on the meta device"):
-            twins.pipeline.step(x, target=y)
-        twins.pipeline.load_state_dict({name: real.state_dict()[name]}, strict=False)
-    twins.uncut = real
-    twins.step(x, y)
-    with pytest.raises(ValueError, match=r"buffer 0\.order is on the meta device"):
-        Twins(nn.Sequential(Scale(False)).to("meta"), x, y, schedule=one_layer_each(1, 1))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from stagegrad._partition.copies import is_copy, rebuilt
 from stagegrad._partition.layers import Layers, Part
 from stagegrad.pipelining._runtime.peers import Peers
-from stagegrad.pipelining._training.materializing import materialize
+from stagegrad.pipelining._training.materializing import Inventory, materialize
 from stagegrad.pipelining._training.ties import Tie, Ties
 from stagegrad.schedules import Schedule
 
@@ -22,7 +22,7 @@ class LocalModel(NamedTuple):
     modules: dict[int, nn.Module]  # by stage, and wrapped
     state: nn.Module  # has the same tensors, where the model has them
     ties: Ties
-    unset: list[str]  # the tensors that must be loaded before a step
+    unset: Inventory
 
 
 def weights_by_name(model: nn.Module) -> list[list[str]]:

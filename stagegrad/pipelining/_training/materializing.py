@@ -1,6 +1,7 @@
 """Puts a rank's own tensors on its device, and makes those that were on the meta device."""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -8,47 +9,63 @@ from torch import Tensor, nn
 from stagegrad._partition.copies import joined
 from stagegrad._partition.layers import Layers
 from stagegrad._partition.sandbox import random_state_kept, seed_torch
+from stagegrad._torch.tensor_hooks import copy_hooks
 from stagegrad._torch.tensors import version_of
-from stagegrad.pipelining._training.ties import local_part
+from stagegrad.pipelining._training.storage.adapters import initialise_adapter, settings_of
+from stagegrad.pipelining._training.storage.names import plain, synonyms
+
+
+class Inventory(NamedTuple):
+    """The model's tensors as they were before any wrapper replaced or untied them."""
+
+    names: dict[str, list[str]]  # for each name in its state dict, all the names of that tensor
+    made: dict[str, bool]  # this rank's that were on the meta device: has each been initialised?
 
 
 def materialize(
     model: nn.Module, layers: Layers, is_own: Callable[[str], bool], device: torch.device
-) -> list[str]:
-    """Return the names of the tensors that have no values yet."""
+) -> Inventory:
+    """Change the model's own tables, so that its ties stay."""
+    names = synonyms(model.state_dict(keep_vars=True))
+    slots = [(name, table, key, table[key]) for name, table, key in _slots(model)]
     made: dict[Tensor, Tensor] = {}
-    fresh = []
     with torch.no_grad():
-        for name, table, key in list(_slots(model)):
-            tensor = table[key]
-            if not is_own(name):
-                continue
+        for tensor in dict.fromkeys(tensor for name, *_, tensor in slots if is_own(name)):
             if tensor.is_meta:
-                table[key] = made[tensor] = (
-                    made[tensor] if tensor in made else _unset(tensor, device)
-                )
-                fresh.append(name)
+                made[tensor] = _unset(tensor, device)
             elif tensor.device != device:
                 _move(tensor, device)
-        if not fresh:
-            return []
-        _initialise(model, layers, set(made.values()), device)
-    saved = model.state_dict(keep_vars=True)
-    tensors = {name: table[key] for name, table, key in _slots(model)}
-    unset = [name for name in fresh if is_unset(tensors[name])]
-    if lost := [name for name in unset if name not in saved]:
+        for _, table, key, tensor in slots:
+            table[key] = made.get(tensor, tensor)
+        if made:
+            _initialise(model, layers, set(made.values()), device)
+    for like, tensor in made.items():  # only now, since an attribute may say "initialised"
+        _take_attributes(tensor, like)
+    is_set = {
+        plain(name): not _is_unset(table[key]) for name, table, key, old in slots if old in made
+    }
+    if lost := [name for name in is_set if not is_set[name] and name not in names]:
         raise ValueError(
             f"The buffer {lost[0]} is on the meta device, and neither a checkpoint nor "
             "reset_parameters() gives it a value. Make that buffer on a real device."
         )
-    return unset
+    return Inventory(names, {name: is_set[name] for name in is_set if name in names})
 
 
-def is_unset(tensor: Tensor) -> bool:
+def _is_unset(tensor: Tensor) -> bool:
     """Whether a tensor is still as `_unset` made it."""
     if tensor.is_floating_point() or tensor.is_complex():
-        return bool(local_part(tensor).isnan().any())
+        return bool(tensor.isnan().any())
     return version_of(tensor) == 0
+
+
+def _take_attributes(tensor: Tensor, like: Tensor) -> None:
+    if issubclass(type(like), nn.Parameter):
+        tensor.__class__ = type(like)
+    vars(tensor).update(vars(like))
+    if isinstance(like, nn.Parameter) and like.grad_dtype != like.dtype:
+        tensor.grad_dtype = like.grad_dtype
+    copy_hooks(like, tensor)
 
 
 def _move(tensor: Tensor, device: torch.device) -> None:
@@ -78,7 +95,7 @@ def _slots(model: nn.Module) -> Iterator[tuple[str, dict[str, Tensor], str]]:
 
 def _initialise(model: nn.Module, layers: Layers, fresh: set[Tensor], device: torch.device) -> None:
     """Initialise children before parents, each from a seed of its own, whatever the cut."""
-    first_seed = torch.initial_seed()
+    first_seed, adapters = torch.initial_seed(), settings_of(model)
     with random_state_kept(device):
         for number, (name, module) in reversed(list(enumerate(model.named_modules()))):
             weights = list(module.parameters())
@@ -86,3 +103,4 @@ def _initialise(model: nn.Module, layers: Layers, fresh: set[Tensor], device: to
             if not has_values and not fresh.isdisjoint([*weights, *module.buffers()]):
                 seed_torch(device, (first_seed * 1_000_003 + number) % 2**63)
                 layers.initialise(name, module)
+                initialise_adapter(module, adapters)

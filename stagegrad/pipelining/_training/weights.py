@@ -1,29 +1,159 @@
 """A rank's weights under the uncut model's names: loading them, and saving them."""
 
+import fnmatch
+import os
+import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from torch import nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from stagegrad.pipelining._runtime.peers import Peers
-from stagegrad.pipelining._training.local import LocalModel, weights_by_name
-from stagegrad.pipelining._training.materializing import is_unset
+from stagegrad.pipelining._training.local import LocalModel
+from stagegrad.pipelining._training.storage import adapters, checkpoints, pretrained_saving
+from stagegrad.pipelining._training.storage.grid import Grid
+from stagegrad.pipelining._training.storage.loads import Loads
+from stagegrad.pipelining._training.storage.names import listed, plain, tensors_of
+from stagegrad.pipelining._training.storage.optimizers import as_list
+from stagegrad.pipelining._training.storage.pretrained_loading import PretrainedLoader, Unmatched
+from stagegrad.pipelining._training.storage.skeleton import Skeleton
+from stagegrad.pipelining._training.storage.spread import SpreadState, laid_out_as
+from stagegrad.pipelining._training.storage.stale import StaleModules
+
+_Folder = str | os.PathLike[str]
+_Optimizers = Optimizer | Sequence[Optimizer] | None
 
 
 class Weights(nn.Module):
-    """The side of a `Pipeline` that is a module."""
+    """The side of a `Pipeline` that is a module.
+
+    Loading from files and saving are collectives, of the data-parallel replicas too.
+    """
 
     def __init__(self, model: nn.Module, local: LocalModel, peers: Peers) -> None:
         super().__init__()
         self._model, self._local, self._peers = weakref.ref(model), local, peers
         self.training = model.training
-        self._is_trained = False  # whether a step has made gradients
-        self._all_names = {name: [name] for name in model.state_dict(keep_vars=True)}
-        self._all_names |= {name: names for names in weights_by_name(model) for name in names}
         for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
             vars(self)[table] = vars(local.state)[table]
+        self._keys, self._names = list(model.state_dict(keep_vars=True)), local.unset.names
+        self._skeleton = Skeleton.of(model)
+        self._stale = StaleModules(model, local.state, peers.size > 1)
+        self._has_stepped = False
+        self._adapted: set[str] = set()
+        self._loads = Loads(local.state, local.unset.made, self._names)
+        self._loads.allow_new(self._names.keys() & adapters.new_names(model))
+        self._loads.watch(self, model)
+
+    def load_pretrained(self, name_or_folder: _Folder, **hub_options: Any) -> Unmatched:
+        """Read this rank's part of a `transformers` checkpoint, with the library's own renaming.
+
+        A PEFT model takes its base's checkpoint, and after that a saved adapter.
+
+        Args:
+            name_or_folder: A name on the Hub, or a folder.
+            **hub_options: `revision`, `subfolder`, `token`, `cache_dir` and the like.
+
+        Returns:
+            The `missing_keys` and the `unexpected_keys` of the whole model.
+        """
+        state = self._spread_state()
+        with state.grid.together():
+            loader = PretrainedLoader(self._transformers_model(), state, self._loads, self._adapted)
+            unmatched = loader.load(name_or_folder, hub_options)
+        self._stale.guard()
+        own = (name for name in unmatched.missing_keys if name in state.own)
+        loads = self._loads  # what is still waiting will stop the next step
+        if missing := [
+            name for name in own if not loads.is_waiting(name) and not loads.is_new(name)
+        ]:
+            warnings.warn(
+                f"{name_or_folder} lacks {listed(missing)}, which keep their values.", stacklevel=2
+            )
+        return unmatched
+
+    def save_pretrained(self, folder: _Folder) -> None:
+        """Write what `from_pretrained` loads, or a PEFT model's adapters.
+
+        No rank holds the whole model, and a save that is cut off leaves the earlier one whole.
+        """
+        state = self._state_to_save()
+        with state.grid.together():
+            skeleton, path = self._transformers_model(), Path(folder)
+        pretrained_saving.save_pretrained(skeleton, state, path)
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """Return a copy of the uncut model's state dict on rank 0's CPU, and elsewhere `{}`."""
+        state = self._state_to_save()
+        firsts = dict.fromkeys(names[0] for names in self._names.values())
+        found = state.collect(((name, 0) for name in firsts), copy=True)
+        return {key: found[self._names[plain(key)][0]] for key in self._keys} if found else {}
+
+    def save_checkpoint(
+        self, folder: _Folder, optimizer: _Optimizers = None, extra: Any = None
+    ) -> None:
+        """Save the weights, the optimizer's state, the random state and `extra`.
+
+        It resumes on any number of ranks. A save that is cut off leaves the earlier one whole.
+
+        Args:
+            folder: On a file system that the ranks share.
+            optimizer: One, or a list of them.
+            extra: Anything that can be pickled, such as the step and a scheduler's state dict.
+        """
+        state = self._state_to_save()
+        with state.grid.together():
+            path, optimizers = Path(folder), as_list(optimizer)
+        checkpoints.save_checkpoint(path, state, self._weight_names(), optimizers, extra)
+
+    def load_checkpoint(self, folder: _Folder, optimizer: _Optimizers = None) -> Any:
+        """Load what `save_checkpoint` wrote, and return its `extra`.
+
+        A checkpoint is unpickled, so load only one that you trust.
+        """
+        state = self._spread_state()
+        with state.grid.together():
+            path, optimizers = Path(folder), as_list(optimizer)
+        others, extra = checkpoints.load_checkpoint(path, state, self._weight_names(), optimizers)
+        if others:
+            self.load_state_dict(others, strict=False)
+        self._loads.record(state.own)
+        self._stale.guard()
+        return extra
+
+    def mark_new(self, *names: str) -> None:
+        """Let weights that a checkpoint lacks keep their initial values, as a new head should.
+
+        Args:
+            *names: Of modules or weights, in the uncut model. `*` stands for any text.
+        """
+        spellings = [(name, name) for name in self._names]
+        if self._skeleton is not None:  # as they are without PEFT
+            spellings += [
+                (name, original.removeprefix(self._skeleton.prefix))
+                for name, original in adapters.original_names(self._skeleton.root).items()
+                if original and name in self._names
+            ]
+        for name in names:
+            if not isinstance(name, str):
+                raise TypeError(f"mark_new() takes names, one to an argument, and not {name!r}")
+            pattern = f"{plain(name)}.*"
+            found = [one for one, text in spellings if fnmatch.fnmatchcase(f"{text}.", pattern)]
+            if not found:
+                raise ValueError(f"The model has no module or weight named {name!r}.")
+            self._loads.allow_new(found)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Return this rank's part of the uncut model's state dict."""
+        state = super().state_dict(*args, **kwargs)
+        if not kwargs.get("keep_vars"):
+            prefix = kwargs.get("prefix", "")
+            for key in [key for key in state if key.startswith(prefix)]:
+                state[key] = self._loads.give_out(key.removeprefix(prefix), state[key])
+        return state
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -32,23 +162,52 @@ class Weights(nn.Module):
 
         A tied weight needs only one of its names. The values are copied even with `assign`.
         """
-        state = {name: value for name, value in state_dict.items() if name not in self._all_names}
-        for name, own in self.state_dict().items():
-            names = [one for one in (name, *self._all_names.get(name, ())) if one in state_dict]
-            if names:
-                state[name] = value = state_dict[names[0]]
-                if isinstance(own, DTensor) and not isinstance(value, DTensor):
-                    layout = own.device_mesh, own.placements
-                    state[name] = distribute_tensor(value, *layout, src_data_rank=None)
+        given = {plain(key): value for key, value in state_dict.items()}
+        state = {key: value for key, value in state_dict.items() if plain(key) not in self._names}
+        for key, own in self.state_dict(keep_vars=True).items():
+            if names := [name for name in self._names.get(plain(key), ()) if name in given]:
+                state[key] = laid_out_as(
+                    own, given[plain(key) if plain(key) in names else names[0]]
+                )
         return super().load_state_dict(state, strict)
+
+    @property
+    def _is_trained(self) -> bool:
+        """Whether a step has made gradients. From then on the uncut model is out of date."""
+        return self._has_stepped
+
+    @_is_trained.setter
+    def _is_trained(self, value: bool) -> None:
+        self._has_stepped = value
+        if value:
+            self._stale.guard()
 
     def _check_loaded(self) -> None:
         """Refuse a step on weights that have no values. It must not communicate."""
-        if unset := self._local.unset:
-            state = self.state_dict()
-            unset[:] = [name for name in unset if is_unset(state[name])]
-            if unset:
-                raise RuntimeError(
-                    f"{unset[0]} was on the meta device, and has no value yet. Load a checkpoint "
-                    "into the pipeline first."
-                )
+        self._loads.check()
+
+    def _spread_state(self) -> SpreadState:
+        grid = Grid(self._peers, [self._local.state, *self._local.modules.values()])
+        with grid.together():
+            state = super().state_dict()
+        return SpreadState(grid, self._names, state)
+
+    def _state_to_save(self) -> SpreadState:
+        state = self._spread_state()
+        with state.grid.together():
+            self._check_loaded()
+        return state
+
+    def _weight_names(self) -> dict[Tensor, str]:
+        found = tensors_of(self).items()
+        return {tensor: self._names[name][0] for name, tensor in found if name in self._names}
+
+    def _transformers_model(self) -> Skeleton:
+        if self._skeleton is None:
+            raise TypeError(
+                "The model is not a transformers model. For others there are load_state_dict(), "
+                "full_state_dict(), save_checkpoint() and load_checkpoint()."
+            )
+        if (model := self._model()) is not None:
+            self._skeleton.follow(model)
+        return self._skeleton

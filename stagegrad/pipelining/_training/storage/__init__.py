@@ -1,0 +1,1 @@
+"""Loading and saving the weights that the ranks hold between them."""
