@@ -160,9 +160,9 @@ def test_weights_may_be_updated_between_the_parts(inner):
 
 def test_changed_activation_is_refused():
     x = batch()
-    _, rest = split_backward(compiled(block())(x).sum(), x)
+    _, rest = split_backward(compiled(block())(activation := x * 2).sum(), x)
     with torch.no_grad():
-        x.add_(1)
+        activation.add_(1)
     with pytest.raises(RuntimeError, match="inplace"):
         rest.finish()
 
