@@ -93,7 +93,7 @@ class Pipeline(Weights):
         settings = _agreed(Settings(*given, fuse, wrap, schedule), model, batch, peers, everyone)  # type: ignore[call-arg]
 
         with everyone.together():
-            options = {"loss_fn": loss_fn, "count": count, "cut_at": cut_at}
+            options: dict[str, Any] = {"loss_fn": loss_fn, "count": count, "cut_at": cut_at}
             studied, example = study(
                 model, batch, peers.device, microbatches=settings.microbatches, **options
             )

@@ -37,9 +37,11 @@ def test_a_step_keeps_to_the_memory(layer, limit):
 
     model = nn.Sequential(*(layer() for _ in range(6)))
     x, y = batch(0, rows=16, lengths=(512,))
-    assert (smallest := least("memory", build)) < limit * x[0].nbytes
+    smallest = least("memory", build)
+    assert smallest < limit * x[0].nbytes
     for memory in (smallest, limit * x[0].nbytes):
-        assert peak_of(pipeline := build(memory=memory), x, y) <= memory
+        pipeline = build(memory=memory)
+        assert peak_of(pipeline, x, y) <= memory
     assert build(memory=memory, schedule=pipeline.schedule).schedule == pipeline.schedule
 
 

@@ -75,9 +75,9 @@ def two_layers(first=nn.Linear, **options):
 def test_a_receive_buffer_that_cannot_be_allocated_fails_the_step_on_every_rank():
     (twins, x, y), allocate = two_layers(), Form.buffer
     for culprit, failing in (0, 1), (0, 4), (1, 1), (1, 3):
-        calls = []
+        calls, failing = [], failing * (dist.get_rank() == culprit)
 
-        def buffer(*arguments, calls=calls, failing=failing * (dist.get_rank() == culprit)):
+        def buffer(*arguments, calls=calls, failing=failing):
             calls.append(None)
             if len(calls) == failing:
                 raise torch.OutOfMemoryError("out of memory")

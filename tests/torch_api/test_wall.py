@@ -12,7 +12,7 @@ TREES = {
     path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text())
     for path in sorted(PACKAGE.rglob("*.py"))
 }
-BEHIND_THE_WALL = ("_torch/", "_compile/", "pipelining/")
+BEHIND_THE_WALL = ("_torch/", "_compile/", "pipelining/_adapters/")
 OUTSIDE = [name for name in TREES if not name.startswith(BEHIND_THE_WALL)]
 NAMED_TUPLE = {"_replace", "_make", "_asdict", "_fields"}
 
@@ -63,6 +63,19 @@ def test_no_private_name_of_torchs_is_used_outside_the_wall(name):
 def test_a_private_name_would_be_found():
     tree = ast.parse("from torch.utils._pytree import f\nx._version\ngetattr(x, '_base')")
     assert set(private_uses(tree, set())) == {"torch.utils._pytree.f", "_version", "_base"}
+
+
+def test_only_the_adapters_know_torchs_pipelining():
+    def knows(tree):
+        return any(name.startswith("torch.distributed.pipelining") for name in imports(tree))
+
+    assert [name for name in OUTSIDE if knows(TREES[name])] == []
+
+
+def test_no_other_package_imports_a_private_module_of_schedules():
+    others = (tree for name, tree in TREES.items() if not name.startswith(("schedules/", "__main")))
+    found = [name for tree in others for name in imports(tree)]
+    assert [name for name in found if name.startswith("stagegrad.schedules._")] == []
 
 
 def test_one_module_imports_the_core():

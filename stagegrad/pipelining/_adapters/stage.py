@@ -129,7 +129,7 @@ class Adapter(Transport):
     def _running(self, kind: str, microbatch: int) -> Iterator[None]:
         """Time a pass, and free all that the stage holds if it fails."""
         try:
-            with self.core.timed(kind, microbatch):
+            with self.core.running(kind, microbatch):
                 yield
         except BaseException:
             self.clear_runtime_states()

@@ -1,7 +1,8 @@
 """The arguments of a `Pipeline`: checked, and compared between the ranks."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
@@ -12,7 +13,8 @@ from stagegrad.schedules import Schedule
 from stagegrad.schedules.problem import MOST_FORWARDS
 
 
-class Settings(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Settings:
     """What the caller has asked for, apart from the model and the example."""
 
     loss_fn: Callable[[Any, Any], Any] | None
@@ -45,7 +47,8 @@ class Settings(NamedTuple):
                     f"{schedule.microbatches} microbatches, and there are {ranks} and "
                     f"{count}. Leave it out, to have a new one fitted."
                 )
-        return self._replace(
+        return dataclasses.replace(
+            self,
             microbatches=to_count(count, "microbatches", MOST_FORWARDS),
             memory=to_limits(self.memory, "memory", ranks),
             device_memory=to_limits(self.device_memory, "device_memory", ranks),
@@ -59,7 +62,7 @@ class Settings(NamedTuple):
         shapes = [(name, tuple(w.shape), w.dtype, w.requires_grad) for name, w in weights]
         layers = [type(part).__name__ for part in model.children()]
         plan = self.schedule and (self.schedule.stages, self.schedule.actions)
-        given = {name: "given" if callable(one) else one for name, one in self._asdict().items()}
+        given = {name: "given" if callable(one) else one for name, one in vars(self).items()}
         return given | {
             "model": f"checksum {digest((layers, shapes)):08x}",
             "schedule": plan and f"checksum {digest(plan):08x}",

@@ -18,7 +18,7 @@ _SMALLEST, _LARGEST = 2**18, 2**25  # of the message that shows the bandwidth
 
 
 class Link(NamedTuple):
-    """The arguments of `fit` that describe the ranks. Hop i joins rank i and the next, in a ring."""
+    """The arguments of `fit` that describe the ranks. Hop i joins rank i and the next."""
 
     latency: float | tuple[float, ...] = 0.0
     overhead: float = 0.0

@@ -45,7 +45,7 @@ def merged(measurements: Sequence[Sequence[Cost]]) -> list[Cost]:
 
 
 def resident_bytes(tensors: Iterable[Tensor], optimizer_copies: float) -> int:
-    """Return what this rank's part of the tensors takes, with gradients and an optimizer's state."""
+    """Return what this rank's part of the tensors takes, with gradients and optimizer state."""
     total = 0.0
     for tensor in tensors:
         total += (size := size_of(tensor))

@@ -108,7 +108,7 @@ class Interpreter:
         stage, given, result = self._stages[index], None, None
         if reads is not None:
             given = self._values.get(reads) or self._messages.take(reads, self._meshes)
-        with stage.timed(LABELS[kind], number):
+        with stage.running(LABELS[kind], number):
             if kind is Kind.FORWARD:
                 function = functools.partial(self._work.forward, index, number)
                 result = stage.forward(number, given, function)

@@ -76,8 +76,8 @@ class Monitor:
             self._warn(
                 "memory",
                 f"Under checkpointing, each microbatch of stage {self._stage} holds "
-                f"{Amount(held).as_bytes()} from B until W, {held / kept:.0f} times what it held after F, "
-                "and a schedule may keep many waiting. Give the stage a hold_limit.",
+                f"{Amount(held).as_bytes()} from B until W, {held / kept:.0f} times what it held "
+                "after F, and a schedule may keep many waiting. Give the stage a hold_limit.",
             )
 
     def _warn(self, subject: str, message: str) -> None:

@@ -105,10 +105,12 @@ class Stage:
             self.monitor.figures = Figures(self.passes)
 
     @contextlib.contextmanager
-    def timed(self, kind: str, microbatch: int) -> Iterator[None]:
-        """Time a pass, unless it fails."""
+    def running(self, kind: str, microbatch: int) -> Iterator[None]:
+        """Frame a pass, and note its times unless it fails."""
         start = self._timer.mark()
         yield
+        # A cached cast would be one node in the graphs of several microbatches.
+        torch.clear_autocast_cache()
         self.passes.append(
             MarkedPass(self.stage_index, kind, microbatch, start, self._timer.mark())
         )
@@ -127,8 +129,6 @@ class Stage:
         is_replicated = isinstance(module, DistributedDataParallel)
         with module.no_sync() if is_replicated else contextlib.nullcontext():  # type: ignore[operator]
             carried, loss = function(module, received)
-        # A cached cast would be one node in the graphs of several microbatches.
-        torch.clear_autocast_cache()
         outputs = carried.tensors if carried else ()
         if self._has_backward:
             edges = [get_gradient_edge(one) if one.requires_grad else None for one in outputs]

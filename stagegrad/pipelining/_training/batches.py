@@ -31,7 +31,7 @@ class Whole:
 
 
 class Microbatches(list[Any]):
-    """An input that is divided already, with a part for each microbatch. They may differ in shape."""
+    """An input that is divided already: a part for each microbatch, of any shape."""
 
     def __repr__(self) -> str:
         return f"Microbatches({super().__repr__()})"
@@ -91,7 +91,7 @@ class Divider:
     def candidates(cls, example: Batch, count: int, main: str | None) -> Iterator["Divider"]:
         """Yield the ways in which the example can be meant, the usual one first."""
         leader, sizes = _leader_of(example, main)
-        rows, choices = sum(sizes), {}
+        rows, choices = sum(sizes), dict[str, list[int | None]]()
         for name, value in example.inputs():
             if shape := _shape_of(value):
                 dimensions = [dimension for dimension, size in enumerate(shape) if size == rows]

@@ -55,7 +55,8 @@ class Caller:
         x, target, kwargs = microbatch
         if self._is_chain:
             return Task((x,), dict(kwargs), target, finish)
-        args, keywords = (x if isinstance(x, tuple) else (x,)), {}
+        args: tuple[Any, ...] = x if isinstance(x, tuple) else (x,)
+        keywords = {}
         if isinstance(x, Mapping):
             args, keywords = (), dict(x)
         elif self.main_input and len(args) == 1:

@@ -92,7 +92,7 @@ class Term(NamedTuple):
     shapes: dict[str, torch.Size]  # the example's, of the sources
     sizes: frozenset[int]  # that the loss has asked a tensor for
 
-    def count(self, task: Task) -> Tensor | None:
+    def forecast(self, task: Task) -> Tensor | None:
         """Return a microbatch's count, or None if that cannot be told from the batch."""
         inputs = _inputs_of(task)
         if not self.sources or not inputs.keys() >= set(self.sources.values()):

@@ -49,7 +49,7 @@ class Start(NamedTuple):
 class Steps:
     """Runs a rank's part of a model on batches.
 
-    With `runs_all`, every planned microbatch runs, for replicas that must make the same collectives.
+    With `runs_all`, every planned microbatch runs, since replicas share collectives.
     """
 
     def __init__(
@@ -191,7 +191,10 @@ class Steps:
             def forward(
                 stage: int, number: int, module: nn.Module, given: Carried | None
             ) -> Output:
-                enter = functools.partial(begin, numbers[number])
+                def enter(layer: int) -> None:
+                    torch.clear_autocast_cache()  # a checkpointed layer's casts would pile up
+                    begin(numbers[number], layer)
+
                 task = start.tasks[numbers[number]]._replace(enter=enter)
                 enter(self._runtime.schedule.stages[stage][0])  # a compiled stage does not
                 run = functools.partial(self._local.parts[stage].run, module, given)

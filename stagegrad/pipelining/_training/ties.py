@@ -103,7 +103,7 @@ class Ties:
 
     def _values(self, tie: Tie, tensor: Tensor) -> Tensor:
         is_whole = tie.name in self._unalike and isinstance(tensor, DTensor)
-        return tensor.full_tensor() if is_whole else local_part(tensor)  # type: ignore[attr-defined,no-any-return]
+        return tensor.full_tensor() if is_whole else local_part(tensor)  # type: ignore[attr-defined]
 
     def _assign(self, tie: Tie, tensor: Tensor, values: Tensor) -> None:
         if tie.name in self._unalike and isinstance(tensor, DTensor):

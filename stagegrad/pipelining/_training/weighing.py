@@ -61,6 +61,8 @@ class Weighing:
         microbatches: int,
     ) -> None:
         self._count, self._microbatches = count, microbatches
+        self._terms: list[Term] = []  # that a step's `Counter` will see
+        self._counted: list[int] = []  # those of them that are part of the loss
         once = _try(layers, tasks[0])
         self._take(once)
         number = next((n for n, task in enumerate(tasks) if self._has_labels(task)), 0)
@@ -91,7 +93,7 @@ class Weighing:
         self._counted = [i - first for i in counted] if self._terms else []
 
     def _has_labels(self, task: Task) -> bool:
-        counts = (self._terms[i].count(task) for i in self._counted)
+        counts = (self._terms[i].forecast(task) for i in self._counted)
         return any(count is None or count > 0 for count in counts)
 
     @property
@@ -115,7 +117,7 @@ class Weighing:
             elif not self._counted:
                 found.append(size)
             for term in map(self._terms.__getitem__, self._counted):
-                found.append(size if (count := term.count(task)) is None else count)
+                found.append(size if (count := term.forecast(task)) is None else count)
         return found + [0] * (self.size - len(found))
 
     def shares(
@@ -169,7 +171,7 @@ class Weighing:
         """Return whether the labels that the loss was given differ from the forecast."""
         numbers = [number for number in seen if shares.shares[number]]
         if not numbers or any(len(seen[number]) != len(self._terms) for number in numbers):
-            # The loss was compiled, or has other terms in this mode, so they could not be told apart.
+            # The loss was compiled, or has other terms in this mode, so none can be checked.
             return any(divisor is not None for n in numbers for divisor in shares.divisors[n])
         real = torch.stack([seen[n][i] for n in numbers for i in self._counted])
         real = real.view(len(numbers), -1)
