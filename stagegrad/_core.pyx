@@ -109,7 +109,7 @@ cdef class Backward(Planner):
             options.retain_graph,
             options.create_graph,
             not self.mimics_torch,
-            options.buffers_are_stable,
+            options.seeds_are_stable,
             <PyObject*>deferral,
             <PyObject*>subclasses,
             <PyObject*>hidden_tensors,

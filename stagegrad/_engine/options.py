@@ -15,7 +15,7 @@ class Options(NamedTuple):
     split: str = "auto"
     fuse: bool = False
     allow_reentrant: bool = False  # checkpoints may accumulate into leaves that are not targets
-    buffers_are_stable: bool = False  # the caller leaves seeds and inputs alone until the end
+    seeds_are_stable: bool = False  # the caller leaves seeds and inputs alone until the end
     mimics_torch: bool = False  # for one of torch's functions: it runs at once, and as torch's does
     hold_limit: int | None = None  # the most bytes that may wait after the first stage
     accumulates_early: bool = False  # a leaf's gradient that is known early does not wait

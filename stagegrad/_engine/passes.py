@@ -53,7 +53,7 @@ class Pass:
 
     def mark_inputs(self, inputs: Iterable[Endpoint]) -> None:
         """Have later stages read copies of these, since the caller may receive into them again."""
-        if self.options.buffers_are_stable:
+        if self.options.seeds_are_stable:
             return
         for entry in inputs:
             if isinstance(entry, tuple):

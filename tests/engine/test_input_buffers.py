@@ -107,7 +107,7 @@ def test_frozen_weights_and_activations_are_not_copied():
 
 def test_an_owner_who_vouches_for_its_buffers_pays_no_copy():
     x, w = leaf(), leaf()
-    split = Split(x @ w, x, torch.ones_like(x), Options(buffers_are_stable=True))
+    split = Split(x @ w, x, torch.ones_like(x), Options(seeds_are_stable=True))
     with Ops() as ops:
         split.run()[1].finish()
     assert "mm" in ops.seen and "clone" not in ops.seen

@@ -68,7 +68,7 @@ class Microbatch:
         if anchor is not None:
             roots, cuts = [*roots, anchor.root], [*cuts, anchor.leaf]
         # Each microbatch has receive buffers of its own, so its seeds stay as they are.
-        options = options._replace(buffers_are_stable=True)
+        options = options._replace(seeds_are_stable=True)
         seeds += [None] * (len(roots) - len(seeds))
         driver = data_parallel.Driver(module, whole)
         self.backward = Split(roots, cuts, seeds, options, driver).backward

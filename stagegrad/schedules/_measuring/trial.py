@@ -22,7 +22,7 @@ class Trial:
         self, forward: Callable[[Any], Any], inputs: Any, device: torch.device, fuse: bool = False
     ) -> None:
         self._forward, self._inputs = forward, inputs
-        self._options = Options(fuse=to_flag(fuse, "fuse"), buffers_are_stable=True)
+        self._options = Options(fuse=to_flag(fuse, "fuse"), seeds_are_stable=True)
         self.device = device
         self.has_input_pass = self.has_weight_pass = False
 
