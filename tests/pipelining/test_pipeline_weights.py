@@ -335,9 +335,14 @@ def test_the_uncut_model_cannot_be_saved_after_training():
     if state := pipeline.full_state_dict():
         model.load_state_dict(state)
         torch.testing.assert_close(dict(model.state_dict()), state)
-    foreign = set(model.parameters()) - set(pipeline.parameters())
-    others = [weakref.ref(weight) for weight in foreign]
-    model = save = foreign = None
+
+
+@on_ranks(2)
+def test_a_trained_pipeline_keeps_no_other_rank_s_weight_alive():
+    model = peft.get_peft_model(tied(), peft.LoraConfig(target_modules=["q_proj"]))
+    train(pipeline := cut(model), adam(pipeline), [0])
+    others = list(map(weakref.ref, set(model.parameters()) - set(pipeline.parameters())))
+    del model
     gc.collect()
     assert others
     assert not any(weight() is not None for weight in others)

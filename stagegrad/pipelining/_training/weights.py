@@ -196,6 +196,7 @@ class Weights(nn.Module):
         state = self._spread_state()
         with state.grid.together():
             self._check_loaded()
+        self._local.ties.synchronize()
         return state
 
     def _weight_names(self) -> dict[Tensor, str]:

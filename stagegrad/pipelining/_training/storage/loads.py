@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from stagegrad._torch.tensors import version_of
+from stagegrad.pipelining._runtime.forms import local_part
 from stagegrad.pipelining._training.storage.names import listed, plain, tensors_of
-from stagegrad.pipelining._training.ties import local_part
 
 
 class _Alias(NamedTuple):

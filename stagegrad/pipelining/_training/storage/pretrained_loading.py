@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stagegrad._torch.pretrained import optional_patterns
+from stagegrad.pipelining._runtime.forms import local_part
 from stagegrad.pipelining._training.storage import adapters
 from stagegrad.pipelining._training.storage.loads import Loads
 from stagegrad.pipelining._training.storage.names import listed
 from stagegrad.pipelining._training.storage.skeleton import Skeleton
 from stagegrad.pipelining._training.storage.spread import SpreadState, laid_out_as
-from stagegrad.pipelining._training.ties import local_part
 
 WEIGHT_FILES = (  # in the order in which `from_pretrained` looks for them
     "model.safetensors",
@@ -153,22 +154,17 @@ class PretrainedLoader:
     def _write(self, key: str, name: str, value: Tensor) -> None:
         if (own := self._state.own.get(name)) is None:
             return
-        whole = value.to(own.dtype)
         if value.shape == own.shape:
-            whole = laid_out_as(own, whole).to(own.device)
-        else:  # the rows of new tokens stay
-            whole = torch.cat([whole, whole.new_zeros(len(own) - len(value), *own.shape[1:])])
-            is_old = torch.ones_like(whole, dtype=torch.bool)
-            is_old[len(value) :] = False
-            is_old, whole = (laid_out_as(own, one).to(own.device) for one in (is_old, whole))
-            whole = torch.where(is_old, whole, own)
+            part = local_part(laid_out_as(own, value))
+        else:
+            part = local_part(_with_rows(own, value))
         earlier = self._written.setdefault(self._state.names[name][0], key)
-        if earlier != key and not torch.equal(local_part(own), local_part(whole)):
+        if earlier != key and not torch.equal(local_part(own), part.to(own.device, own.dtype)):
             raise ValueError(
                 f"{earlier} and {key} are tied in the model, and differ in the checkpoint. Build "
                 "the model with tie_word_embeddings=False."
             )
-        local_part(own).copy_(local_part(whole))
+        local_part(own).copy_(part)
         self._loads.record([name])
         for derived, (weight, derive) in self._derived.items():
             if weight in self._state.names[name] and self._loads.is_waiting(derived):
@@ -176,8 +172,7 @@ class PretrainedLoader:
 
     def _is_optional(self, key: str) -> bool:
         """Whether `from_pretrained` would not miss it either."""
-        base = self._skeleton.base
-        patterns = [*(base._keys_to_ignore_on_load_missing or ()), r"\.num_batches_tracked$"]
+        patterns = [*optional_patterns(self._skeleton.base), r"\.num_batches_tracked$"]
         return any(re.search(pattern, key) for pattern in patterns)
 
     def _load_generation_config(self, source: str, options: dict[str, Any]) -> None:
@@ -214,6 +209,15 @@ class PretrainedLoader:
         return Unmatched([name for name in added if name not in saved], [])
 
 
+def _with_rows(own: Tensor, rows: Tensor) -> Tensor:
+    """Return a weight, which may be sharded, with its first rows replaced."""
+    padded = torch.cat([rows, rows.new_zeros(len(own) - len(rows), *own.shape[1:])])
+    is_given = torch.ones_like(padded, dtype=torch.bool)
+    is_given[len(rows) :] = False
+    is_given, padded = (laid_out_as(own, one).to(own.device) for one in (is_given, padded))
+    return torch.where(is_given, padded.to(own.dtype), own)
+
+
 def _targets(skeleton: Skeleton, names: dict[str, list[str]]) -> dict[str, list[str]]:
     """Return, for each name in the base model, the tensors that take its value."""
     originals = {
@@ -246,6 +250,7 @@ class _Conversion(NamedTuple):
         for key, pattern in self.sources:
             converter.add_tensor(self.name, key, pattern, functools.partial(read, key))
         made = converter.convert(self.name, model=self.base, config=self.base.config)
+        made = made[0] if isinstance(made, tuple) else made  # as in transformers 5.0
         return {name: one[0] if isinstance(one, list) else one for name, one in made.items()}
 
 

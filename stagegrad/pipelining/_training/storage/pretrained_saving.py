@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from stagegrad._torch.pretrained import conversions_used, has_own_code, unsaved_names
 from stagegrad.pipelining._training.storage import adapters
 from stagegrad.pipelining._training.storage.folders import drafting, flush
 from stagegrad.pipelining._training.storage.names import listed
@@ -100,12 +101,12 @@ def _groups(skeleton: Skeleton, state: SpreadState) -> list[list[str]]:
         )
     if getattr(base, "hf_quantizer", None) is not None:
         raise ValueError("A quantized model is saved only as adapters, or by save_checkpoint().")
-    left_out = set(base._keys_to_ignore_on_save or ()) | {
+    left_out = unsaved_names(base) | {
         target
         for target, source in base.get_expanded_tied_weights_keys(all_submodels=True).items()
         if source != target and prefix + source in state.names.get(prefix + target, ())
     }
-    transforms = getattr(base, "_weight_conversions", None)
+    transforms = conversions_used(base)
     if transforms is None:
         transforms = conversion_mapping.get_model_conversion_mapping(base, add_legacy=False)
     converters: list[Any] = [
@@ -128,7 +129,7 @@ def _write_configs(skeleton: Skeleton, state: SpreadState, folder: Path) -> None
     config.dtype = next(dtypes, config.dtype)
     config.architectures = [type(base).__name__.removeprefix("FSDP")]
     folder.mkdir()
-    if base._auto_class is not None:  # its code goes with it
+    if has_own_code(base):
         custom_object_save(base, folder, config=config)
     config.save_pretrained(folder)
     if base.can_generate():

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
@@ -61,11 +60,10 @@ class SpreadState:
             value = value.to(peers.device).contiguous()
         else:
             value = torch.empty_like(value, device=peers.device)
-        data = value.view(-1).view(torch.uint8)  # backends lack some dtypes
-        if data.numel() and peers.rank == owner:
-            dist.send(data, group=peers.group, group_dst=receiver)
-        elif data.numel():
-            dist.recv(data, group=peers.group, group_src=owner)
+        with peers.exchanging():
+            is_owner = peers.rank == owner
+            for work in peers.send(value, receiver) if is_owner else peers.receive(value, owner):
+                work.wait()
         return value
 
 
