@@ -63,9 +63,12 @@ def wrapper_bytes(module: nn.Module) -> int:
     return size_of(trained) if isinstance(module, DistributedDataParallel) else 0
 
 
-def free_memory(model: nn.Module, device: torch.device) -> int:
+def free_memory(model: nn.Module, device: torch.device) -> int | None:
     """Return what a pipeline may take of an accelerator, on which the model may be already."""
-    free, _ = torch.accelerator.get_memory_info(device)
+    try:
+        free, _ = torch.accelerator.get_memory_info(device)
+    except NotImplementedError:  # not every accelerator tells
+        return None
     cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
     present = [one for one in (*model.parameters(), *model.buffers()) if one.device == device]
     return int(_USABLE * (free + cached + size_of(present)))

@@ -58,8 +58,9 @@ class Planner:
         """Return the schedule whose cut the pipeline is to have."""
         settings, peers, everyone = self._settings, self._peers, self._everyone
         if self._device_memory is None and settings.schedule is None and peers.device.type != "cpu":
-            least = min(everyone.gather(free_memory(model, peers.device)))
-            self._device_memory = [least] * peers.size
+            free = everyone.gather(free_memory(model, peers.device))
+            if None not in free:
+                self._device_memory = [min(one or 0 for one in free)] * peers.size
         if settings.schedule is not None and not self._has_limit:
             return settings.schedule
         self._costs = measure_everywhere(self._layers, task, settings.fuse, everyone)
