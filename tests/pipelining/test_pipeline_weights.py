@@ -193,6 +193,14 @@ def test_a_weight_that_a_load_missed_stops_the_next_step(route, tmp_path):
     assert pipeline.step(X, Y).isfinite()
 
 
+def test_a_load_before_the_pipeline_is_built_counts_too():
+    model, state = on_meta(language_model, "llama"), language_model("llama").state_dict()
+    del state["lm_head.weight"]
+    model.load_state_dict(state, strict=False, assign=True)
+    with pytest.raises(RuntimeError, match=r"reached lm_head\.weight, which"):
+        cut(model).step(X, Y)
+
+
 def test_initialising_saving_and_copying_are_no_loads():
     pipeline = cut(model := on_meta(tied))
     nn.init.zeros_(model.model.layers[0].mlp.down_proj.weight)

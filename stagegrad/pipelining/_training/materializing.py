@@ -11,7 +11,11 @@ from stagegrad._partition.layers import Layers
 from stagegrad._partition.sandbox import random_state_kept, seed_torch
 from stagegrad._torch.tensor_hooks import copy_hooks
 from stagegrad._torch.tensors import version_of
-from stagegrad.pipelining._training.storage.adapters import initialise_adapter, settings_of
+from stagegrad.pipelining._training.storage.adapters import (
+    initialise_adapter,
+    original_names,
+    settings_of,
+)
 from stagegrad.pipelining._training.storage.names import plain, synonyms
 
 
@@ -20,6 +24,7 @@ class Inventory(NamedTuple):
 
     names: dict[str, list[str]]  # for each name in its state dict, all the names of that tensor
     made: dict[str, bool]  # this rank's that were on the meta device: has each been initialised?
+    is_partly_loaded: bool  # as after `load_state_dict` with `assign` and without `strict`
 
 
 def materialize(
@@ -27,6 +32,7 @@ def materialize(
 ) -> Inventory:
     """Change the model's own tables, so that its ties stay."""
     names = synonyms(model.state_dict(keep_vars=True))
+    is_partly_loaded = _is_partly_loaded(model)
     slots = [(name, table, key, table[key]) for name, table, key in _slots(model)]
     made: dict[Tensor, Tensor] = {}
     with torch.no_grad():
@@ -49,7 +55,23 @@ def materialize(
             f"The buffer {lost[0]} is on the meta device, and neither a checkpoint nor "
             "reset_parameters() gives it a value. Make that buffer on a real device."
         )
-    return Inventory(names, {name: is_set[name] for name in is_set if name in names})
+    saved = {name: is_set[name] for name in is_set if name in names}
+    return Inventory(names, saved, is_partly_loaded)
+
+
+def _is_partly_loaded(model: nn.Module) -> bool:
+    """Adapters do not count, nor vectors, which some layers make on the CPU in any case."""
+    originals = original_names(model)
+    return (
+        len(
+            {
+                weight.is_meta
+                for name, weight in model.named_parameters()
+                if weight.is_meta or (weight.dim() > 1 and originals[plain(name)] is not None)
+            }
+        )
+        > 1
+    )
 
 
 def _is_unset(tensor: Tensor) -> bool:

@@ -47,6 +47,8 @@ class Weights(nn.Module):
         self._loads = Loads(local.state, local.unset.made, self._names)
         self._loads.allow_new(self._names.keys() & adapters.new_names(model))
         self._loads.watch(self, model)
+        if local.unset.is_partly_loaded:
+            self._loads.record(())
 
     def load_pretrained(self, name_or_folder: _Folder, **hub_options: Any) -> Unmatched:
         """Read this rank's part of a `transformers` checkpoint, with the library's own renaming.
