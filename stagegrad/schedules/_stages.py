@@ -110,7 +110,7 @@ def stage_sizes(problem: Problem, cut: Sequence[int], owners: Sequence[int]) -> 
         if index == 0:  # its input pass only keeps the gradient for W, which does all the work
             input_peak, weight_rise = after_forward, whole_peak - after_forward
             after_input = after_forward + output
-        # The stage keeps a received input until B. If W reads it, `held_after_input` has it.
+        after_input += given  # a leaf, which the graph keeps until W whether or not W reads it
         held = after_forward + (given if index and owners[index - 1] != owners[index] else 0)
         change = {
             Kind.FORWARD: held,

@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 import torch.nn.functional as F
 from support import each
-from support.orders import random_schedule
+from support.orders import one_layer_each, random_schedule
 from support.peaks import Peak
 from support.ranks import batch, mlp, on_ranks
 from support.replicas import Checkpointed
@@ -119,13 +119,13 @@ def test_a_large_tied_weight_brings_the_two_ends_to_one_rank():
 
 @on_ranks(2)
 def test_no_order_allocates_more_than_it_is_priced_at():
-    kinds = [mlp, Checkpointed, lambda: nn.ReLU(inplace=True), nn.Identity]
+    kinds = [mlp, Checkpointed, lambda: nn.ReLU(inplace=True), nn.Identity, nn.GELU]
     model = nn.Sequential(mlp(), *(random.Random(i).choice(kinds)() for i in range(6)), mlp())
     x, y = batch(0, rows=4, lengths=(512,))
     costs = [measure(model, x[:1], target=y[:1], loss_fn=F.mse_loss, progress=False)]
     dist.broadcast_object_list(costs)
-    for seed in range(8):
-        order = random_schedule(seed, 2, len(model), 4)
+    orders = [random_schedule(seed, 2, len(model), 4) for seed in range(5)]
+    for seed, order in enumerate([*orders, one_layer_each(len(model), 2, 4)]):
         plan = simulate(costs[0], 2, 4, order.actions, stages=order.stages)
         pipeline = Pipeline(model, x, target=y, loss_fn=F.mse_loss, schedule=plan)
         pipeline.step(x, target=y)

@@ -121,7 +121,7 @@ def _peaks(layers, stages, owner, turns):
         elif stage and kind == "W":
             note(rank, before + max(layer.transient for layer in own))
         else:
-            after = total(layers, stages[stage], "held_after_input")
+            after = given + total(layers, stages[stage], "held_after_input")
             inside = peak_inside(own, kind, given)
             note(rank, inside if has_working_memory or kind != "I" else max(before, after))
         if kind == "F":

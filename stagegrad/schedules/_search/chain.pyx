@@ -197,7 +197,7 @@ cdef class Chain:
             weights[stage.rank] += stop.weights - first.weights
             copied = given if first[1].after_forward - first.after_forward < first.sent else 0
             stage.after_forward = stop.after_forward - first.after_forward + copied
-            stage.after_input = stop.after_input - first.after_input
+            stage.after_input = stop.after_input - first.after_input + given
             whole_peak = input_peak = stage.rise[WEIGHT] = 0
             while self.has_working_memory and layer != stop:
                 peak = layer[1].after_forward - first.after_forward + copied + layer.transient
