@@ -7,7 +7,7 @@ from stagegrad.schedules._named import alternating
 from stagegrad.schedules._pricing import peak_memory
 from stagegrad.schedules._schedule import Schedule, schedule_of
 from stagegrad.schedules._search.cuts import Budget, Cutter, Layout
-from stagegrad.schedules._search.rounds import Search
+from stagegrad.schedules._search.rounds import search
 from stagegrad.schedules._stages import stage_sizes
 from stagegrad.schedules.problem import (
     MOST_FORWARDS,
@@ -39,19 +39,18 @@ def choose_layouts(
     """Return the layouts to search: all, or those of one placement or number of stages a rank."""
     if placement not in (None, "line", "v", "loop"):
         raise ValueError(f'placement must be "line", "v", "loop" or None, not {placement!r}')
-    most = min(len(problem.layers), MOST_FORWARDS // problem.microbatches) // problem.ranks
     if laps is not None:
         choices = [to_count(laps, "stages_per_rank", MOST_LAYERS)]
         check_forwards(choices[0] * problem.ranks, problem.microbatches)
     elif problem.ranks == 1 and placement is None:
         choices = [1]
     else:
-        choices = list(range(1, MOST_LAPS + 1))
+        choices = list(_free_laps(problem))
     layouts = [
         Layout(place(shape, problem.ranks, count))
         for count in choices
         for shape in (["line"] if count == 1 else ["v", "loop"])
-        if placement in (None, shape) and count <= most
+        if placement in (None, shape) and count * problem.ranks <= len(problem.layers)
     ]
     if not layouts:
         raise ValueError(
@@ -69,7 +68,8 @@ def layout_of(schedule: Schedule) -> Layout:
 
 def fastest(problem: Problem, budget: Budget, layouts: Sequence[Layout]) -> Schedule | None:
     """Return the fastest schedule that the search finds within the budget, if any."""
-    return Search(Cutter(problem, budget), layouts).run()
+    sizes = 1 if layouts[0].cut else len(_free_laps(problem))
+    return search(Cutter(problem, budget), layouts, sizes)
 
 
 def shortfall(problem: Problem, budget: Budget, layouts: Sequence[Layout]) -> int:
@@ -94,6 +94,11 @@ def usual_memory(problem: Problem) -> int:
     order = alternating(range(problem.ranks, 0, -1), problem.microbatches)
     cuts = usual_cuts(len(problem.layers), problem.ranks)
     return min(max(schedule_of(problem, cut, order).memory) for cut in cuts)
+
+
+def _free_laps(problem: Problem) -> range:
+    most = min(len(problem.layers), MOST_FORWARDS // problem.microbatches) // problem.ranks
+    return range(1, min(most, MOST_LAPS) + 1)
 
 
 def _cut_of(schedule: Schedule) -> tuple[int, ...]:

@@ -154,6 +154,16 @@ def test_the_placement_can_be_fixed(placement, laps, want):
     assert fit([LAYER] * 8, 2, 4, placement=placement, stages_per_rank=laps).placement == want
 
 
+@each("seed", range(4))
+def test_asking_for_a_number_of_stages_is_never_faster(seed):
+    draw = random.Random(seed)
+    layers = [Cost(*(draw.randint(5, 20) for _ in range(5)), sent=seed) for _ in range(12)]
+    settings = {"latency": 1, "overhead": 0.1, "memory": 110}
+    free = fit(layers, 3, 5, **settings).time
+    for laps in range(1, 5):
+        assert free <= fit(layers, 3, 5, stages_per_rank=laps, **settings).time * (1 + 1e-12)
+
+
 def test_the_papers_setting_with_half_the_memory_is_faster_than_1f1b():
     layers = [Cost(29.718 / 4, 29.444 / 4, 19.927 / 4, 10_000, 4324)] * 32
     usual = simulate(layers, 8, 24, "1F1B", latency=0.527)
@@ -175,7 +185,7 @@ def test_every_machine_and_thread_finds_the_same_schedule():
     for thread in threads:
         thread.join()
     # A change to the search changes this digest. A change of machine must not.
-    assert [digest[:12] for digest in found] == ["fffd8ebb4ebc"] * 2
+    assert [digest[:12] for digest in found] == ["e52da2698ba9"] * 2
 
 
 @each("scale", [0.0, 5e-324, 1e-9, 1e14])

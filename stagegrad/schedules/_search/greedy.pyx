@@ -178,7 +178,7 @@ cdef class Greedy:
                     for rule in range(self.style):
                         self._redraw(rule)
                     self.reserves.assign(self.chain.ranks, 0)
-                elif below(&self.random, 4) == 0 and self._recut(score):
+                elif below(&self.random, 2) == 0 and self._recut(score):
                     recut = True
                 else:
                     self._change()
@@ -221,6 +221,7 @@ cdef class Greedy:
 
     cdef void _raise_reserves(self) noexcept nogil:
         cdef Progress* first = &self.progress[0]
+        cdef int* own = self.rules.data() + SHARED_RULES
         cdef bint is_flooded = False
         cdef int rank
         for rank in range(self.chain.ranks):
@@ -230,9 +231,7 @@ cdef class Greedy:
                 )
                 is_flooded |= self.room[rank] == self.chain.needed[rank]
         if is_flooded:  # a rank can hold no less, so fewer microbatches must be let in
-            self.rules[SHARED_RULES + OWN_CAP] -= ONE * (
-                first.cap - max(1, 3 * first.most_in_flight // 4)
-            )
+            own[OWN_CAP] -= ONE * (first.cap - max(1, 3 * first.most_in_flight // 4))
 
     cdef void _lower_reserves(self) noexcept nogil:
         cdef int rank, chosen = below(&self.random, self.chain.ranks + 1)

@@ -1,0 +1,121 @@
+"""One line of the search: a layout and a style, whose cut and order are improved by turns."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+
+from stagegrad.schedules._schedule import Schedule, schedule_of
+from stagegrad.schedules._search.cuts import Cutter, Layout
+from stagegrad.schedules._search.greedy import Greedy, Style
+from stagegrad.schedules._search.order import Order as Annealer
+from stagegrad.schedules.program import Kind, Order, Pass
+
+_KINDS = (Kind.FORWARD, Kind.INPUT, Kind.WEIGHT, Kind.WHOLE)  # as chain.pxd numbers them
+_SWEEP_STEPS = 5  # for each pass
+_LOADING_STEPS = 15
+_HEAT = 100  # thousandths of the mean pass
+_LOOSENING_SWEEPS = 20
+
+
+class Candidate:
+    """A layout and a style, with the best cut and order that have been found for them."""
+
+    def __init__(
+        self, cutter: Cutter, layout: Layout, cut: tuple[int, ...], style: Style, seed: int
+    ) -> None:
+        self.layout, self.style, self._seed, self.cut = layout, style, seed, cut
+        self.greedy = Greedy(cutter.chain(layout, cut), style, seed)
+        self.is_new = True
+        self._cutter = cutter
+        self._passes = 3 * len(cut) * cutter.problem.microbatches
+        self._order: Annealer | None = None
+        self._annealed_from = self.greedy.time
+        self._annealing_steps = 0
+
+    @property
+    def time(self) -> int:
+        """The best step so far, in ticks."""
+        return min(self.greedy.time, (self._order or self.greedy).time)
+
+    @property
+    def bound(self) -> int:
+        """The least step of the present cut."""
+        return self.greedy.chain.bound
+
+    @property
+    def steps(self) -> int:
+        """The steps that it has taken."""
+        return self.greedy.steps + self._annealing_steps
+
+    def start_from(self, order: Order) -> None:
+        """Anneal this order, unless it takes its weight passes out of turn as DualPipeV does."""
+        passes = list(itertools.chain(*order))
+        if not {Kind.WEIGHT, Kind.WHOLE} <= {one.kind for one in passes}:
+            # The first stage's input pass is empty, so its weight pass is the whole of it.
+            codes = [
+                4 * stage + _KINDS.index(Kind.WHOLE if (stage, kind) == (0, Kind.WEIGHT) else kind)
+                for stage, kind, _ in passes
+                if (stage, kind) != (0, Kind.INPUT)
+            ]
+            self._order = self._annealer(codes)
+            self._annealed_from = self._order.time
+
+    def tune(self, steps: int, others: Sequence[Greedy]) -> None:
+        """Improve the cut and the list scheduler's rules, starting with those of others."""
+        stop = self.greedy.steps + steps
+        for other in others:
+            if self.greedy.steps < stop:
+                self.greedy.learn(other)
+        self.greedy.improve(stop - self.greedy.steps, self.is_new)
+        self.is_new = False
+
+    def anneal(self, steps: int) -> Annealer:
+        """Improve the order itself, from the list scheduler's if that has got better."""
+        greedy, order = self.greedy, self._order
+        if order is None or greedy.time < self._annealed_from:
+            order = self._annealer(greedy.passes())
+            self._annealed_from = greedy.time
+            self._annealing_steps += _LOADING_STEPS * self._passes
+        self._annealing_steps += steps
+        order.anneal(steps // (_SWEEP_STEPS * self._passes), _HEAT)
+        if self._order is None or order.time < self._order.time:
+            self._order, self.cut = order, greedy.chain.cut
+        return self._order
+
+    @property
+    def fits(self) -> bool:
+        """Whether any order so far has kept to the memory."""
+        return self.anneal(0).fits
+
+    def loosen(self) -> None:
+        """Give the best order slack."""
+        self.anneal(0).loosen(_LOOSENING_SWEEPS)
+
+    def schedule(self) -> Schedule:
+        """Return the best order, or else one microbatch at a time."""
+        annealer, owners = self.anneal(0), self.layout.owners
+        if not annealer.fits:
+            order = _one_at_a_time(owners, self._cutter.problem.microbatches)
+            return schedule_of(self._cutter.problem, self.cut, order)
+        rows: list[list[Pass]] = [[] for _ in set(owners)]
+        done: Counter[tuple[int, Kind]] = Counter()
+        for code in annealer.best_passes():
+            stage, kind = code // 4, _KINDS[code % 4]
+            parts = (Kind.INPUT, Kind.WEIGHT) if kind is Kind.WHOLE else (kind,)
+            rows[owners[stage]].append(Pass(stage, kind, done[stage, parts[0]]))
+            done.update((stage, part) for part in parts)
+        return schedule_of(self._cutter.problem, self.cut, rows)
+
+    def _annealer(self, codes: list[int]) -> Annealer:
+        # It gets a chain of its own, because tuning goes on changing the list scheduler's cut.
+        return Annealer(self._cutter.chain(self.layout, self.greedy.chain.cut), codes, self._seed)
+
+
+def _one_at_a_time(owners: Sequence[int], microbatches: int) -> Order:
+    """Return the order that fits wherever a chain has no shortfall."""
+    stages = range(len(owners))
+    path = [(s, Kind.FORWARD) for s in stages] + [(s, Kind.WHOLE) for s in reversed(stages)]
+    rows: list[list[Pass]] = [[] for _ in set(owners)]
+    for batch, (stage, kind) in itertools.product(range(microbatches), path):
+        rows[owners[stage]].append(Pass(stage, kind, batch))
+    return rows
