@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 
 def arguments_for(
@@ -40,3 +40,15 @@ def signature_of(module: nn.Module) -> inspect.Signature:
     kinds = [entry.kind for entry in signature.parameters.values()]
     takes_anything = kinds == [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]
     return signature_of(children[0]) if takes_anything and len(children) == 1 else signature
+
+
+def call_layer(layer: nn.Module, value: Any, kwargs: Mapping[str, Any]) -> Any:
+    """Call a layer as `nn.Sequential` does, or else as `measure` does."""
+    if isinstance(value, Tensor) and not kwargs:
+        return layer(value)
+    args, taken = arguments_for(layer, value, kwargs)
+    try:
+        signature_of(layer).bind(value, **taken)
+    except TypeError:
+        return layer(*args, **taken)
+    return layer(value, **taken)

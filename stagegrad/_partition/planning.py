@@ -1,0 +1,270 @@
+"""Finds a plan for cutting a model, and proves it on the example."""
+
+import random
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from stagegrad._partition import chain
+from stagegrad._partition.blanks import ANOTHER_PATH, CutError
+from stagegrad._partition.blocks import find_lists, is_called, is_plain_sequential
+from stagegrad._partition.calls import Carried, Task
+from stagegrad._partition.findings import complete
+from stagegrad._partition.notes import leaves_of, tensors_of
+from stagegrad._partition.plan import BlockCall, Plan
+from stagegrad._partition.signatures import call_layer
+from stagegrad._partition.skeleton import Skeleton
+from stagegrad._partition.survey import Survey
+from stagegrad._partition.trial import Trial, TrialRun, with_own_inputs
+from stagegrad._torch import modules as tables
+from stagegrad._torch.dispatch import FakeTensor
+
+_DIFFERS = (
+    "its result changes when it is cut. The usual causes are Python state that each call of the "
+    "model changes, and two views of one tensor of which a later block writes to one"
+)
+
+
+class _Unfit(Exception):
+    """No way of running the model's Python would help."""
+
+
+class Planner:
+    """Tries ever more careful ways to run a model in stages, until one gives its result."""
+
+    def __init__(self, skeleton: Skeleton, cut_at: Sequence[str] | None) -> None:
+        self._skeleton, self._cut_at = skeleton, cut_at
+        root = skeleton.modules[""]
+        self.is_sequential, self._members = is_plain_sequential(root), None
+        if cut_at is not None:
+            self._lists = [[skeleton.first[name]] for name in cut_at]
+        elif self.is_sequential:
+            self._members = [skeleton.first[name] for name in tables.child_table(root)]
+            self._lists = [self._members]
+        else:
+            self._lists = [[*dict.fromkeys(map(skeleton.path_of, one))] for one in find_lists(root)]
+        self._blocks = frozenset(path for one in self._lists for path in one)
+        self._outer = frozenset({"", *self._around(self._blocks)})
+
+    def plan(self, task: Task, known: Plan | None = None) -> Plan:
+        """Return a plan, which has the layers of `known` if that is given."""
+        opened: set[str] = set()
+        state: set[str] = set()
+        plan, survey, expected = self._settled(task, known, opened, state, careful=False)
+        first = problem = self._problem(plan, task, expected)
+        if problem is None or not _are_same(self._whole(plan, task), expected):
+            return plan  # a model that differs from itself cannot be checked
+        hooked = [path for path, one in self._skeleton.modules.items() if _has_hooks(one)]
+        changed = survey.changed | self._around({*survey.changed, *hooked})
+        tried = None
+        for more in (set(), changed, self._blocks, self._skeleton.modules):
+            opened.update(more)
+            if tried != (tried := self._draft(opened, state, True).opaque):
+                plan, _, expected = self._settled(task, known, opened, state, careful=True)
+                if (problem := self._problem(plan, task, expected)) is None:
+                    return plan
+        raise self._refusal(problem or first)
+
+    def _refusal(self, cause: object) -> ValueError:
+        return ValueError(
+            f"{self._skeleton.name} cannot be cut exactly: {str(cause).rstrip('.')}. To run it as "
+            "it is, write its stages yourself, for FittedSchedule."
+        )
+
+    def _around(self, paths: Iterable[str]) -> set[str]:
+        """Return the modules that have one of these inside."""
+        paths, first, found = set(paths), self._skeleton.first, set()
+        for name in (name for name, path in first.items() if path in paths):
+            while name:
+                found.add(first[name := name.rpartition(".")[0]])
+        return found
+
+    def _draft(self, opened: set[str], state: set[str], careful: bool) -> Plan:
+        skeleton, opaque, replayed = self._skeleton, set(), set()
+        waiting = [skeleton.modules[""]]
+        while waiting:
+            path = skeleton.path_of(module := waiting.pop())
+            has_weights = next(module.parameters(), None) is not None
+            is_closed = path not in self._outer and path not in opened and is_called(module)
+            if isinstance(module, torch.jit.ScriptModule) or (has_weights and is_closed):
+                opaque.add(path)
+            elif path not in replayed:
+                replayed.add(path)
+                waiting += module.children()
+        hooked = {path for path in opaque if careful and _has_hooks(skeleton.modules[path])}
+        plan = Plan(skeleton.device, self.is_sequential, self._members, self._blocks, self._outer)
+        plan.opaque, plan.hooked, plan.open, plan.state = map(
+            frozenset, (opaque, hooked, replayed, state)
+        )
+        return plan
+
+    def _settled(
+        self, task: Task, known: Plan | None, opened: set[str], state: set[str], careful: bool
+    ) -> tuple[Plan, Survey, list[Any]]:
+        """Survey the model again until it shows nothing new. Adds to `opened` and `state`."""
+        while True:
+            plan, trial = self._draft(opened, state, careful), Trial(self._skeleton)
+            with trial.running(own := with_own_inputs(task)):
+                survey = Survey(trial, plan, own, known)
+                result = survey.survey()
+                trial.observe = None
+                attributes = {path: dict(vars(one)) for path, one in trial.modules.items()}
+                expected, outside = _summary(survey.output, result), _trained(survey, result)
+            has_new_hooks, survey.output = self._skeleton.adopt_hooks(attributes), None
+            plan.outside, plan.updated = outside, frozenset(trial.updated)
+            plan.numbers, plan.is_chain = self._numbers(survey, known), not careful
+            complete(plan, self._skeleton, survey, self._members is None and self._cut_at is None)
+            if plan.is_chain and self._members is not None and not has_new_hooks:
+                return plan, survey, expected
+            new_state = self._state(plan, survey, trial.updated) - state
+            new_leaks = survey.leaky & plan.opaque - opened
+            if not (has_new_hooks or new_state or new_leaks):
+                return plan, survey, expected
+            careful |= bool(new_leaks & self._blocks)
+            opened |= survey.leaky
+            state |= new_state
+
+    def _state(self, plan: Plan, survey: Survey, updated: set[str]) -> set[str]:
+        """Return the buffers that the replayed code reads, and that not every stage has."""
+        blanks, read = self._skeleton.blanks, survey.bare_reads | survey.repeated_reads
+        buffers = (name for name in read if not isinstance(blanks[name], nn.Parameter))
+        return {name for name in buffers if name in updated}
+
+    def _numbers(self, survey: Survey, known: Plan | None) -> dict[BlockCall, int]:
+        if known is not None:
+            return known.numbers
+        if self._members is not None:
+            return {block: number for number, block in enumerate(survey.blocks)}
+        order = list(survey.blocks)
+        called = {path for path, _ in order}
+        if missing := [path for path in self._cut_at or () if self._skeleton.first[path] not in called]:
+            raise ValueError(f"cut_at names {missing[0]}, which the model does not call")
+        if not order:
+            raise ValueError(
+                f"{self._skeleton.name} has no list of blocks that it calls. Name the modules to "
+                "cut before in cut_at=, or put its layers in an nn.Sequential."
+            )
+        for paths in self._lists:  # a block that the example has skipped keeps its place
+            if (start := next((path for path in paths if path in called), None)) is not None:
+                place = order.index((start, 0))
+                for path in paths:
+                    if path not in called:
+                        order.insert(place, (path, 0))
+                    place = order.index((path, 0)) + 1
+        return {block: number + 1 for number, block in enumerate(order)}
+
+    def _whole(self, plan: Plan, task: Task) -> list[Any]:
+        trial = Trial(self._skeleton)
+        with trial.running(own := with_own_inputs(task)):
+            run = TrialRun(trial, plan, range(plan.count), None, own)
+            result = run.run()
+            return _summary(run.output, result)
+
+    def _problem(self, plan: Plan, task: Task, expected: list[Any]) -> str | None:
+        """Run each layer as a stage of its own, and return what goes wrong."""
+        trial = Trial(self._skeleton)
+        try:
+            with trial.running(task) as stashes:
+                received = None
+                for layer in range(plan.count):
+                    output, result = run_layer(trial, plan, layer, received, task)
+                    stashes.restore()
+                    if layer < plan.count - 1:
+                        received = result._replace(tensors=tuple(map(Tensor.detach, result.tensors)))
+                return None if _are_same(_summary(output, result), expected) else _DIFFERS
+        except _Unfit as error:
+            raise self._refusal(error) from None
+        except CutError as error:
+            return str(error).removesuffix(ANOTHER_PATH).rstrip()
+        except Exception as error:
+            return f"its layer {layer} fails as a stage, with {type(error).__name__}: {error}"
+
+
+def run_layer(
+    trial: Trial, plan: Plan, layer: int, received: Carried | None, task: Task
+) -> tuple[Any, Any]:
+    """Run one layer as its stage would. Return the model's output, if it ends, and the result."""
+    task = with_own_inputs(task)
+    if plan.is_chain and plan.members is not None:
+        trial.next_layer()
+        path = plan.members[layer]
+        value = task.args[0] if received is None else chain.unpacked(plan, received)
+        value = trial.filled(path, call_layer, trial.modules[path], value, task.kwargs)
+        is_last = layer == plan.count - 1
+        return value, task.finish(value, task.target) if is_last else chain.packed(plan, value)
+    before = _random_states()
+
+    def enter(_: int) -> None:
+        if drawn := [name for name, state in _random_states().items() if before.pop(name, state) != state]:
+            raise _Unfit(
+                f"outside its blocks it draws from {drawn[0]}, so each stage would draw other "
+                "numbers. Draw them with torch.rand and its kin, or turn that feature off"
+            )
+
+    run = TrialRun(trial, plan, range(layer, layer + 1), received, task._replace(enter=enter))
+    run.wants_outputs = True
+    trial.observe = lambda _, args, kwargs, __: _refuse_leftovers(run, args, kwargs)
+    try:
+        result = run.run(plan.needs_mode)
+    finally:
+        trial.observe = None
+    return run.output, result
+
+
+def _refuse_leftovers(run: TrialRun, *given: Any) -> None:
+    for tensor in tensors_of(given):
+        run.tape.knows(tensor)
+
+
+def _random_states() -> dict[str, object]:
+    state: Any = np.random.get_state()
+    return {
+        "Python's random": random.getstate(),
+        "numpy's random": (state[1].tobytes(), state[2:]),
+    }
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return any(tables.forward_hook_tables(module))
+
+
+def _summary(output: Any, result: Any) -> list[Any]:
+    """Return what two runs are compared by. The output may be large, so only its sums are."""
+    sums = [one.detach().sum() for one in tensors_of(output) if one.layout == torch.strided]
+    leaves = [one for one in leaves_of([result]) if isinstance(one, Tensor | int | float)]
+    return [*sums, *(one.detach() if isinstance(one, Tensor) else one for one in leaves)]
+
+
+def _are_same(found: list[Any], expected: list[Any]) -> bool:
+    if any(isinstance(one, FakeTensor) for one in expected):
+        return len(found) == len(expected)
+    # An accelerator's kernels may add up in any order.
+    is_exact = all(one.is_cpu for one in tensors_of(expected))
+    limits: dict[str, Any] = {"rtol": 0, "atol": 0} if is_exact else {}
+    try:
+        torch.testing.assert_close(found, expected, equal_nan=True, **limits)
+    except (AssertionError, TypeError):
+        return False
+    return True
+
+
+def _trained(survey: Survey, result: Any) -> list[Tensor]:
+    """Return the tensors from outside the model that the result has a gradient for."""
+    nodes: set[Any] = set()
+    waiting = [tensor.grad_fn for tensor in tensors_of(result)]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += (following for following, _ in node.next_functions)
+    leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+    for tensor in survey.strangers.values():
+        if tensor.grad_fn in nodes:
+            raise ValueError(
+                f"The model or the loss reads a tensor of shape {tuple(tensor.shape)} that was "
+                "computed earlier and requires grad. Pass it with the batch, compute it inside "
+                "the model, or detach it."
+            )
+    return [tensor for tensor in survey.strangers.values() if id(tensor) in leaves]

@@ -1,0 +1,319 @@
+"""One stage's call of a model, for one microbatch.
+
+Note [Record and replay]
+
+Every stage calls the model's own Python from the top, and leaves by an exception where the next
+stage begins. Calls that depend on no weight and no random draw, such as those that make masks and
+positions, are simply made again. Every other call is recorded on a tape by the stage that it
+belongs to, and a later stage replays it: no kernel runs, Python values come from the tape, and a
+tensor is either one that was received or a blank, which raises if it is read. A stage's own work
+starts where the tape ends.
+
+A module from which nothing escapes but its result is opaque. It is one entry of the tape, and runs
+as it would uncut, with no function mode. Where the modules do all the work that is taped, as in
+most language models, there is no mode at all.
+"""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from stagegrad._partition import operations
+from stagegrad._partition.blanks import ANOTHER_PATH, Blank, CutError
+from stagegrad._partition.blocks import block_behind
+from stagegrad._partition.calls import Carried, Task
+from stagegrad._partition.notes import leaves_of, replaced, tensors_of
+from stagegrad._partition.plan import BlockCall, Plan, TensorName, Use
+from stagegrad._partition.signatures import call_layer
+from stagegrad._partition.tape import Tape
+from stagegrad._torch import interception, modules
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+_NOT_SET = object()
+
+
+class Tree(NamedTuple):
+    """The modules that a stage calls."""
+
+    root: nn.Module
+    gated: list[tuple[str, nn.Module]]  # the blocks and the opaque modules, by name
+    open: list[tuple[str, nn.Module]]  # those whose hooks run outside any opaque module
+    hooks: Container[int]  # the ids of the hooks that every rank has
+    state: Container[int] = ()  # the ids of the buffers that count as weights
+    captured: Mapping[int, Tensor] = {}  # this stage's weights, by the ids of the user's
+
+
+class _Left(BaseException):
+    """Carries a stage's result out of the model, past any `except Exception`."""
+
+
+class Run(TorchFunctionMode):
+    """See Note [Record and replay]."""
+
+    def __init__(
+        self, plan: Plan, tree: Tree, layers: range, received: Carried | None, task: Task
+    ) -> None:
+        super().__init__()
+        self._plan, self._tree, self._layers, self._task = plan, tree, layers, task
+        self._received, self.tape = received, Tape(plan, received)
+        self._records = layers.stop < plan.count
+        self.wants_outputs = not torch.is_grad_enabled()
+        self._layer = -1  # until this stage's own work starts
+        self._depth = 0  # of calls that are kept off the tape
+        self._block: BlockCall | None = None
+        self._block_calls: collections.Counter[str] = collections.Counter()
+        self._labels: dict[str, int] = {}  # how often each was taped since the block began
+        self._is_past_blocks = False
+        self._compiler: Any = None
+
+    def run(self, has_mode: bool = True, compiler: Any = None) -> Any:
+        """Return what is to be sent, or the task's result.
+
+        `compiler` is what a `torch.compile` around the stage had set. It gets the opaque modules.
+        """
+        if self._received is not None and self.tape.layer >= self._layers.stop:
+            return self._received  # the model has skipped all of this stage's blocks
+        self._compiler = compiler
+        try:
+            with self._gates(), interception.functions_handled(self._function):
+                if self._received is None:
+                    self._reach(0, [])
+                with self if has_mode else contextlib.nullcontext():
+                    output = self._call_model()
+                self._reach(self._plan.count - 1, leaves_of([output]))
+                if self.tape.is_replaying:
+                    raise CutError(f"The model has returned early on one stage. {ANOTHER_PATH}")
+                with contextlib.nullcontext() if self._plan.is_chain else self:
+                    result = self._finish(output)
+        except _Left as left:
+            return left.args[0]
+        for tensor in tensors_of(result):
+            if isinstance(tensor, Blank):
+                tensor.refuse()
+        return result
+
+    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._depth or (name := operations.name_of(func)) in operations.METADATA:
+            return func(*args, **kwargs)
+        if captured := self._tree.captured:
+            args, kwargs = replaced((args, kwargs), lambda one: captured.get(id(one), one))
+        if name in operations.TEMPLATES:
+            args = self._with_template(args, operations.TEMPLATES[name])
+        given = leaves_of((args, kwargs))
+        tracked = [one for one in given if isinstance(one, Tensor) and self._is_tracked(one)]
+        if not tracked and not operations.runs_once(name):
+            return func(*args, **kwargs)
+        if self.tape.is_replaying:
+            return self.tape.replay(name, given)
+        if name not in operations.PROPERTIES:
+            weights = (one.origin for one in tracked if isinstance(one, Blank) and one.is_state)
+            self._before_call(given, *(self._plan.users.get(one, ()) for one in weights))
+        result = func(*args, **kwargs)
+        if self._records:
+            if isinstance(result, Tensor):
+                result = self._no_state(result)
+            written = operations.written_by(name, args, kwargs)
+            self._record(name, given, result, [t for t in written if not self._is_tracked(t)])
+        return result
+
+    def _call_model(self) -> Any:
+        task, root = self._task, self._tree.root
+        if not self._plan.is_sequential:
+            return root(*task.args, **task.kwargs)
+        (value,) = task.args
+        for index, member in enumerate(modules.child_table(root).values()):
+            if self._plan.members is not None:
+                with self._off_the_tape():
+                    self._begin_member(index, value)
+            value = call_layer(member, value, task.kwargs)
+        return value
+
+    def _finish(self, output: Any) -> Any:
+        return self._task.finish(output, self._task.target)
+
+    def _is_tracked(self, tensor: Tensor) -> bool:
+        """Whether a tensor depends on a weight or on a random draw."""
+        return self._is_state(tensor) or self.tape.knows(tensor) or isinstance(tensor, Blank)
+
+    def _is_state(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, nn.Parameter) or id(tensor) in self._tree.state
+
+    def _no_state(self, result: Tensor) -> Tensor:
+        """Keep a weight itself off the tape, if a call such as `to` returns it."""
+        return result.view_as(result) if self._is_state(result) else result
+
+    def _with_template(self, args: Args, place: int) -> Args:
+        """Replace a tensor that only lends its form, so that the call need not be taped."""
+        if len(args) <= place or not isinstance(one := args[place], Tensor):
+            return args
+        is_dense = type(one) in (Tensor, nn.Parameter, Blank) and one.layout == torch.strided
+        if not is_dense or one.is_nested or not self._is_tracked(one):
+            return args
+        template = torch.empty((), dtype=one.dtype, device=one.device).expand(one.shape)
+        return *args[:place], template, *args[place + 1 :]
+
+    # Where the layers begin.
+
+    def _begin_member(self, index: int, value: Any) -> None:
+        self._begin_block((str(index), 0), leaves_of([value]))
+
+    def _begin_block(self, block: BlockCall, given: list[Any]) -> None:
+        if (number := self._plan.numbers.get(block)) is not None:
+            self._block, self._labels = block, {}
+            self._reach(number, given)
+
+    def _before_call(self, given: list[Any], *users: Iterable[int]) -> None:
+        """Move on to the last layer after the blocks, or to one that has the call's weights."""
+        layer = self._plan.count - 1 if self._is_past_blocks else 0
+        self._reach(max([layer, *(min(layers, default=0) for layers in users)]), given)
+
+    def _reach(self, layer: int, given: list[Any]) -> None:
+        layer = max(layer, self.tape.layer)
+        if self.tape.is_replaying or layer <= self._layer:
+            return
+        if layer >= self._layers.stop:
+            sent = self.tape.carried(layer, self._layers.stop, given, self.wants_outputs)
+            if self._plan.state:  # the next microbatch may change a buffer while it is being sent
+                sent = replaced(sent, lambda one: one if one.requires_grad else one.clone())
+            raise _Left(sent)
+        self._layer = layer
+        self._task.enter(layer)
+
+    # Modules and autograd Functions.
+
+    def _module(self, path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        is_opaque = path in self._plan.opaque and path not in self._plan.hooked
+        return self._take_call(path, call, args, kwargs, is_opaque)
+
+    def _forward(self, path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return call(*args, **kwargs) if self._depth else self._opaque(path, call, args, kwargs)
+
+    def _function(self, name: str, apply: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        if self._depth:
+            return apply(*args, **kwargs)
+        # A reentrant checkpoint has no graph inside, so the cut has to go around it.
+        path = block_behind(args[0], self._tree.gated, self._plan.blocks) if args else None
+        return self._take_call(path or name, apply, args, kwargs, True)
+
+    def _take_call(
+        self, path: str, call: Callable[..., Any], args: Args, kwargs: Kwargs, is_opaque: bool
+    ) -> Any:
+        if self._depth:
+            return call(*args, **kwargs)
+        block = None
+        if self._plan.members is None and path in self._plan.blocks:
+            block = path, self._block_calls[path]
+            self._block_calls[path] += 1
+            if self.tape.is_replaying:
+                self._begin_block(block, [])
+            else:
+                with self._off_the_tape():
+                    self._begin_block(block, leaves_of((args, kwargs)))
+        result = self._opaque(path, call, args, kwargs) if is_opaque else call(*args, **kwargs)
+        if block is not None:
+            self._end_block(block, result)
+        return result
+
+    def _end_block(self, block: BlockCall, result: Any) -> None:
+        self._is_past_blocks |= block == self._plan.final
+
+    def _opaque(self, path: str, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        given = leaves_of((args, kwargs))
+        was_popped = interception.pop_mode(self)
+        self._depth += 1
+        try:
+            if self.tape.is_replaying:
+                return self.tape.replay(path, given)
+            self._before_call(given, self._plan.calls.get(path, ()))
+            for one in given:
+                if isinstance(one, Blank) and not one.is_state:
+                    one.refuse()
+                if isinstance(one, Tensor) and not self._is_state(one):
+                    self.tape.knows(one)
+            before = interception.set_compiler(self._compiler)
+            try:
+                result = call(*args, **kwargs)
+            finally:
+                interception.set_compiler(before)
+            if self._records:
+                result = replaced(result, self._no_state)
+                self._record(path, given, result, [])
+            return result
+        finally:
+            self._depth -= 1
+            if was_popped:
+                interception.push_mode(self)
+
+    def _record(self, label: str, given: list[Any], result: Any, written: list[Tensor]) -> None:
+        earlier = self._labels[label] = self._labels.get(label, -1) + 1
+
+        def use_of(tensor: Tensor, place: int) -> Use:
+            return self._use_of(tensor, (self._block, label, earlier, place))
+
+        self.tape.record(label, given, result, written, use_of)
+
+    def _use_of(self, tensor: Tensor, name: TensorName) -> Use:
+        """Return what the trial showed. What it never made goes along for as long as it lives."""
+        return self._plan.uses.get(name) or Use(self._plan.count, self._plan.count, False)
+
+    @contextlib.contextmanager
+    def _off_the_tape(self) -> Iterator[None]:
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
+    # Taking the modules' calls, and giving them back.
+
+    @contextlib.contextmanager
+    def _gates(self) -> Iterator[None]:
+        plan, undo = self._plan, []
+
+        def put(table: dict[Any, Any], key: Any, *call: Any) -> None:
+            undo.append((table, key, table.get(key, _NOT_SET)))
+            table[key] = functools.partial(*call)
+
+        try:
+            for path, module in self._tree.gated:
+                if path in plan.hooked:
+                    put(vars(module), "forward", self._forward, path, module.forward)
+                is_whole = path in plan.opaque and path not in plan.hooked
+                call = modules.usual_call(module) if is_whole else modules.eager_call(module)
+                put(vars(module), modules.CALL, self._module, path, call)
+            for path, owner in (("", None), *self._tree.open):
+                for is_after, table in enumerate(modules.forward_hook_tables(owner)):
+                    for key in [key for key in table if key not in self._tree.hooks]:
+                        is_shared = owner is None or path in plan.outer
+                        put(table, key, self._local_hook, table[key], is_after, is_shared)
+            yield
+        finally:
+            for table, key, old in reversed(undo):
+                if old is _NOT_SET:
+                    table.pop(key, None)
+                elif key in table:  # a hook may remove itself
+                    table[key] = old
+
+    def _local_hook(
+        self, hook: Callable[..., Any], is_after: bool, is_shared: bool, *given: Any
+    ) -> Any:
+        """Run a hook that other ranks may lack, such as FSDP's, as if it were not there."""
+        if self._depth:
+            return hook(*given)
+        if self.tape.is_replaying and not is_shared:
+            return None
+        with self._off_the_tape():
+            result = hook(*given)
+            before = tensors_of(given[-1] if is_after else given[1:])
+            for old, new in zip(before, tensors_of(result), strict=False):
+                if new is not old and (slot := self.tape.slot_of(old)) is not None:
+                    self.tape.assign(new, slot, is_sent=is_after)
+        return result

@@ -1,0 +1,167 @@
+"""The calls of one microbatch that a later stage must not repeat, and their results."""
+
+import functools
+import itertools
+import json
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stagegrad._partition.blanks import ANOTHER_PATH, Blank, CutError
+from stagegrad._partition.calls import Carried
+from stagegrad._partition.notes import name_of_dtype
+from stagegrad._partition.plan import Plan, Use
+from stagegrad._torch.tensors import base_of
+
+MARK = "_stagegrad_slot"  # on each tensor of a tape: the tape's serial number, and the slot
+_CPU = torch.device("cpu")
+_serials = itertools.count()
+_parsed = functools.lru_cache(maxsize=64)(json.loads)  # notes repeat from step to step
+
+
+def _as_sent(tensor: Tensor) -> Any:
+    """Keep a gradient's way back open, even if the model has turned gradients off just here."""
+    return torch.set_grad_enabled(tensor.requires_grad or torch.is_grad_enabled())
+
+
+class Tape:
+    """Each tensor that a call makes has a slot. A note is a tape as JSON, with the slots sent."""
+
+    def __init__(self, plan: Plan, received: Carried | None) -> None:
+        self._plan, self.serial = plan, next(_serials)
+        layer, entries, forms, sent = _parsed(received.note) if received else (0, [], [], [])
+        self.layer: int = layer  # at which the previous stage has left
+        self._entries: list[Any] = list(entries)  # label, result, and the tensors taken over
+        self._forms: list[Any] = list(forms)  # of each slot: shape, dtype, whether on the host
+        self._played, self._recorded = 0, len(entries)
+        self.is_replaying = bool(entries)
+        self._tensors: dict[int, weakref.ref[Tensor]] = {}
+        self._uses = {slot: Use(read, written, False) for slot, read, written in sent}
+        self.received_slots = list(self._uses)
+        self._received = dict(zip(self._uses, received.tensors if received else (), strict=True))
+        self._has_taken_over = False
+
+    def slot_of(self, tensor: Tensor) -> int | None:
+        """Return a tensor's slot, if it has one here."""
+        serial, slot = getattr(tensor, MARK, (None, None))
+        return slot if serial == self.serial else None
+
+    def knows(self, tensor: Tensor) -> bool:
+        """Whether a tensor is on this tape. One that is on another is refused."""
+        if (mark := getattr(tensor, MARK, None)) is None:
+            return self._has_taken_over and self.slot_of(base_of(tensor)) is not None
+        if mark[0] != self.serial:
+            raise CutError(
+                f"The code between the blocks reads a tensor of shape {tuple(tensor.shape)} that "
+                "an earlier call of the model has left behind, and which only one rank has. Pass "
+                "it as an argument or a result, or keep it within one block."
+            )
+        return True
+
+    def assign(self, tensor: Tensor, slot: int, is_sent: bool = True) -> Tensor:
+        """Let a tensor stand for a slot, and be what is sent for it."""
+        setattr(tensor, MARK, (self.serial, slot))
+        if is_sent:
+            self._tensors[slot] = weakref.ref(tensor)
+        return tensor
+
+    def record(
+        self,
+        label: str,
+        given: list[Any],
+        result: Any,
+        written: list[Tensor],
+        use_of: Callable[[Tensor, int], Use],
+    ) -> None:
+        """Add a call. `use_of` is asked about each tensor of its result, with the place there."""
+        places = itertools.count()
+
+        def number(value: Any) -> int | None:
+            if not isinstance(value, Tensor):
+                return next((-1 - n for n, one in enumerate(given) if one is value), None)
+            place, slot = next(places), self.slot_of(value)
+            if slot is None:
+                for n, one in enumerate(given):
+                    if one is value:
+                        return -1 - n
+                slot = self._new_slot(value)
+            new, old = use_of(value, place), self._uses.get(slot)
+            self._uses[slot] = new if old is None else Use(*map(max, old, new))
+            return slot
+
+        # Every stage has made these itself, and holds them until it is sent their new values.
+        taken = []
+        for tensor in written:
+            if not self.knows(tensor) and not isinstance(tensor, nn.Parameter):
+                slot, self._has_taken_over = self._new_slot(base_of(tensor)), True
+                self._uses[slot] = Use(self._plan.count, -1, False)
+                taken.append((next(n for n, one in enumerate(given) if one is tensor), slot))
+        self._entries.append((label, self._plan.codec.encode(result, number), taken))
+
+    def replay(self, label: str, given: list[Any]) -> Any:
+        """Return the next call's result, with blanks for the tensors that were not sent."""
+        expected, code, taken = self._entries[self._played]
+        if label != expected:
+            raise CutError(
+                f"The stages disagree: one calls {label} where an earlier one called {expected}. "
+                "The code between the blocks must do the same on every rank, so it must not "
+                "depend on the rank, the time or Python's random numbers."
+            )
+        self._played += 1
+        self.is_replaying = self._played < self._recorded
+        for place, slot in taken:
+            tensor, self._has_taken_over = self.assign(base_of(given[place]), slot), True
+            if (value := self._received.pop(slot, None)) is not None:
+                with _as_sent(value):
+                    tensor.copy_(value)
+
+        def numbered(slot: int) -> Any:
+            if slot < 0:
+                return given[-1 - slot]
+            known = self._tensors[slot]() if slot in self._tensors else None
+            return self.assign(self._made(slot, label), slot) if known is None else known
+
+        return self._plan.codec.decode(code, numbered)
+
+    def carried(self, layer: int, cut: int, given: list[Any], outputs: bool) -> Carried:
+        """Return what the layers from `cut` on need: what they read, and the next call's tensors.
+
+        Args:
+            layer: The layer that is about to begin, which is past `cut` if blocks were skipped.
+            cut: The next stage's first layer.
+            given: The arguments of the call that begins it.
+            outputs: Whether the tensors that the model returns are wanted, read or not.
+        """
+        if self.is_replaying:
+            raise CutError(f"A stage has ended before an earlier one did. {ANOTHER_PATH}")
+        passed = {self.slot_of(one) for one in given if isinstance(one, Tensor)}
+        tensors, sent = [], []
+        for slot, use in self._uses.items():
+            read = self._plan.count if outputs and use.is_output else use.read
+            if (read >= cut or slot in passed) and (tensor := self._tensors[slot]()) is not None:
+                if isinstance(tensor, Blank):
+                    tensor.refuse()
+                with _as_sent(tensor):
+                    tensors.append(tensor.to(self._plan.device))
+                sent.append((slot, read, use.written))
+        note = json.dumps((layer, self._entries, self._forms, sent), separators=(",", ":"))
+        return Carried(tuple(tensors), note)
+
+    def _new_slot(self, tensor: Tensor) -> int:
+        shape = () if tensor.is_nested else tuple(tensor.shape)
+        self._forms.append((shape, name_of_dtype(tensor.dtype), int(tensor.is_cpu)))
+        self.assign(tensor, len(self._forms) - 1)
+        return len(self._forms) - 1
+
+    def _made(self, slot: int, label: str) -> Tensor:
+        shape, dtype, is_on_host = self._forms[slot]
+        device = _CPU if is_on_host else self._plan.device
+        if (tensor := self._received.get(slot)) is None:
+            return Blank.make(label, shape, getattr(torch, dtype), device)
+        with _as_sent(tensor):
+            tensor = tensor.to(device, copy=self._uses[slot].written >= self.layer)
+        self._received[slot] = tensor  # which keeps it alive, to be passed on
+        return tensor
