@@ -26,6 +26,8 @@ def is_called(module: nn.Module) -> bool:
 
 def find_lists(model: nn.Module) -> list[list[nn.Module]]:
     """Return the outermost lists of blocks. Lists of single layers count if there is no other."""
+    if isinstance(model, nn.Sequential):
+        return [list(model.children())]
     return list(_lists(model, composite=True)) or list(_lists(model, composite=False))
 
 
@@ -87,7 +89,10 @@ def block_behind(
         function = function.func
     held = [function, getattr(function, "__self__", None)]
     if inspect.isfunction(function):
-        held += [*inspect.getclosurevars(function).nonlocals.values(), *(function.__defaults__ or ())]
+        held += [
+            *inspect.getclosurevars(function).nonlocals.values(),
+            *(function.__defaults__ or ()),
+        ]
     ids = set(map(id, held))
     found = {path for path, module in modules if id(module) in ids and path in blocks}
     return found.pop() if len(found) == 1 else None

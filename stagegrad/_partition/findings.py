@@ -34,7 +34,9 @@ def complete(plan: Plan, skeleton: Skeleton, survey: Survey, has_tail: bool) -> 
     for life in survey.lives:
         read, written = (layer_at(one) if one >= 0 else -1 for one in (life.read, life.written))
         writers.update(range(layer_at(life.born) + 1, written + 1))
-        plan.uses.update(dict.fromkeys(life.names, Use(max(read, written), written, life.is_output)))
+        plan.uses.update(
+            dict.fromkeys(life.names, Use(max(read, written), written, life.is_output))
+        )
     plan.writers = frozenset(writers)
 
     plan.needs_mode = not plan.is_chain or bool(layers_at(survey.bare) - {last})
@@ -76,6 +78,11 @@ def _users(
         for name in names:
             if path in plan.calls or not users[name]:
                 users[name] |= layers
+    for name, first in skeleton.tied.items():  # and a name that is never read, with another one
+        if users[name] and not users[first]:
+            users[first] = {min(users[name])}
+    for name, first in skeleton.tied.items():
+        users[name] = users[name] or set(sorted(users[first])[:1])
     if plan.is_chain and plan.members is not None:
         return {name: layers or {0} for name, layers in users.items()}
     for name, blank in skeleton.blanks.items():

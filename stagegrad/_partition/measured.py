@@ -35,27 +35,34 @@ def measured_layers(
     stashes = Stashes(sources.values())
     stashes.of_modules.clear()  # `measure` swaps those
     layers: list[nn.Module] = []
+    for layer, (note, call) in enumerate(_recorded(skeleton, plan, task)):
+        if call is not None:
+            layers.append(_Block(sources[call.path], call, stashes))
+        else:
+            part = Part(skeleton, lambda: plan, range(layer, layer + 1), sources)
+            layers.append(_Layer(part, note, task, stashes, others * (layer == plan.count - 1)))
+    x = {"value": task.args, "kwargs": task.kwargs}
+    return {"modules": layers, "x": x, "loss_fn": _Loss(lambda loss, _: loss, [])}
+
+
+def _recorded(
+    skeleton: Skeleton, plan: Plan, task: Task
+) -> list[tuple[str | None, "_BlockCall | None"]]:
+    """Return the note that each layer receives, and its block's call if that is all it has."""
+    found = []
     trial, received = Trial(skeleton), None
-    with trial.running(task) as everything:
-        for layer in range(plan.count):
+    with trial.running(task) as stashes:
+        for layer in range(plan.count - 1):
             run = _Recording(trial, plan, range(layer, layer + 1), received, with_own_inputs(task))
-            sent = run.run() if layer < plan.count - 1 else None
-            everything.restore()
-            trial.next_layer()
+            sent = run.run()
+            stashes.restore()
             call = run.lone_block(skeleton, sent)
             if call is not None and not plan.is_chain and not run.can_call_alone():
                 call = None
-            everything.restore()
-            if call is not None:
-                layers.append(_Block(sources[call.path], call, stashes))
-            else:
-                part = Part(skeleton, lambda: plan, range(layer, layer + 1), sources)
-                layers.append(_Layer(part, task, stashes, others if sent is None else []))
-            notes = [one and one.note for one in (received, sent)]
-            vars(layers[-1])["notes"] = notes
-            received = sent and sent._replace(tensors=tuple(map(Tensor.detach, sent.tensors)))
-    x = {"value": task.args, "kwargs": task.kwargs}
-    return {"modules": layers, "x": x, "loss_fn": _Loss(lambda loss, _: loss, [])}
+            stashes.restore()
+            found.append((None if received is None else received.note, call))
+            received = sent._replace(tensors=tuple(map(Tensor.detach, sent.tensors)))
+    return [*found, (None if received is None else received.note, None)]
 
 
 def _boxed(value: Any) -> Box:
@@ -87,16 +94,16 @@ class _Member(nn.Module):
 class _Layer(nn.Module):
     """A layer that is more than a block, which runs as its stage would."""
 
-    notes: list[str | None]  # that it receives and sends
-
-    def __init__(self, part: Part, task: Task, stashes: Stashes, others: list[nn.Module]) -> None:
+    def __init__(
+        self, part: Part, note: str | None, task: Task, stashes: Stashes, others: list[nn.Module]
+    ) -> None:
         super().__init__()
         self.stage, self.modules_used = part.module, nn.ModuleList(others)
-        self._part, self._task, self._stashes = part, task, stashes
+        self._part, self._note, self._task, self._stashes = part, note, task, stashes
         self.first = str(part.layers.start)  # so that no other passes for its like
 
     def forward(self, box: Box) -> Box:
-        if (note := self.notes[0]) is None:
+        if (note := self._note) is None:
             received, task = None, self._task._replace(args=box["value"], kwargs=box["kwargs"])
         else:
             received, task = Carried(box["value"], note), self._task
@@ -160,7 +167,9 @@ class _MadeFrom(torch.autograd.Function):
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         made = (
             torch.ones(shape, dtype=dtype, device=device) if is_needed else None
-            for (shape, dtype, device), is_needed in zip(ctx.forms, ctx.needs_input_grad[1:], strict=True)
+            for (shape, dtype, device), is_needed in zip(
+                ctx.forms, ctx.needs_input_grad[1:], strict=True
+            )
         )
         return None, *made
 
@@ -177,7 +186,11 @@ class _Recording(TrialRun):
         has_grad = torch.is_grad_enabled()
         result = super()._take_call(path, call, args, kwargs, is_opaque)
         # A checkpoint around a block changes what the layer holds, so it is measured with it.
-        if is_own and getattr(call, "__name__", "") != "apply" and not self._trial.is_checkpointed():
+        if (
+            is_own
+            and getattr(call, "__name__", "") != "apply"
+            and not self._trial.is_checkpointed()
+        ):
             self._call = path, (args, kwargs), result, has_grad
         return result
 
@@ -191,9 +204,9 @@ class _Recording(TrialRun):
             return False
         return True
 
-    def lone_block(self, skeleton: Skeleton, sent: Carried | None) -> _BlockCall | None:
+    def lone_block(self, skeleton: Skeleton, sent: Carried) -> _BlockCall | None:
         """Return the block's call, unless the layer has weights beside the block's."""
-        if self._call is None or self._received is None or sent is None or self._plan.captures:
+        if self._call is None or self._received is None or self._plan.captures:
             return None
         path, arguments, result, has_grad = self._call
         inside, layer = set(skeleton.tensors_within(path)), self._layers.start

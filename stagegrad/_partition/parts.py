@@ -41,8 +41,10 @@ class Stage(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         """Also set the mode of the model's other modules, whose Python the stage runs."""
+        for module in self.modules():
+            module.training = mode
         self.set_mode(mode)
-        return super().train(mode)
+        return self
 
 
 class SequentialStage(Stage, nn.Sequential):
@@ -103,14 +105,25 @@ class Part:
         result = module((received.tensors if received else (), task.args, task.kwargs), call)
         return result if call.note is None else Carried(tuple(result), call.note)
 
-    def slot(self, name: str) -> tuple[nn.Module, str]:
-        """Return the module that holds one of the stage's tensors, and the key there."""
+    def tensor(self, name: str) -> Tensor:
+        """Return what the stage has now under one of the model's names, after any wrapper."""
         path, _, key = name.rpartition(".")
-        return self.copies.modules[path], key
+        found: Tensor = getattr(self._module_at(path), key, None)  # type: ignore[assignment]
+        if found is None:
+            found = getattr(self.copies.modules[path], key)
+        return found
 
     def owns(self, name: str) -> bool:
         """Whether the stage has the tensor of this name."""
         return name in self._own
+
+    def share_buffers(self, name: str, module: nn.Module) -> None:
+        """Use the table of a module with the same buffers, since a forward pass may replace one."""
+        if (twin := self._twins.get(name)) is not None:
+            ours, theirs = (tables.tensor_tables(one)[1] for one in (twin, module))
+            if ours.keys() == theirs.keys():
+                vars(twin)[tables.TENSOR_TABLES[1]] = theirs
+                self._link()
 
     def settle(self) -> None:
         """Take up the modules that a wrapper has put in place of the stage's own."""
@@ -155,7 +168,9 @@ class Part:
         slots = {joined(path, key): (table, key) for table, key in own_tensors(running)}
         if path and self._own.isdisjoint(slots) and all(one is None for one in children.values()):
             return None
-        blanks = {key: table.pop(key) for name, (table, key) in slots.items() if name not in self._own}
+        blanks = {
+            key: table.pop(key) for name, (table, key) in slots.items() if name not in self._own
+        }
         twin = self._shown[path] = self._twins[path] = shallow(running)
         vars(running).update(blanks)
         vars(twin).update(dict.fromkeys(blanks))
@@ -169,7 +184,8 @@ class Part:
     def _stage(self, plan: Plan) -> Stage:
         stage, root = SequentialStage() if plan.is_sequential else Stage(), self._twins[""]
         stage.set_mode, stage.training = self._skeleton.train, root.training
-        vars(stage).update({name: vars(root)[name] for name in tables.TABLES - {*tables.HOOK_TABLES}})
+        members = tables.TABLES.difference(tables.HOOK_TABLES, tables.STATE_HOOK_TABLES)
+        vars(stage).update({name: vars(root)[name] for name in members})
         self._twins[""] = stage
         self._keys = list(tables.child_table(self._skeleton.modules[""]))
         if plan.members is not None:  # a module that is several members shows as the stage's own
@@ -210,8 +226,8 @@ class Part:
         if plan.state or plan.captures:
             known = self._skeleton.known_tensors() if plan.captures else ()
             tree = tree._replace(
-                state={id(getattr(*self.slot(name))) for name in plan.state},
-                captured={id(tensor): getattr(*self.slot(name)) for name, tensor in known},
+                state={id(self.tensor(name)) for name in plan.state},
+                captured={id(tensor): self.tensor(name) for name, tensor in known},
             )
         run = Run(plan, tree, self.layers, received, task)
         with self._skeleton.lending(lent), contextlib.ExitStack() as undo:
@@ -238,9 +254,14 @@ class Part:
 
     def _module_at(self, name: str) -> nn.Module:
         """Return what the model's Python calls by this name, which may be a wrapper."""
-        path, _, key = name.rpartition(".")
-        outer = self.copies.modules[self._skeleton.first[path]]
-        found: nn.Module = tables.child_table(outer)[key] if name else outer
+        found = self.copies.modules[""]
+        for key in name.split(".") if name else ():
+            children = tables.child_table(found)
+            if key not in children and len(children) == 1:  # a wrapper
+                children = tables.child_table(*children.values())
+            if key not in children:
+                return self.copies.modules[self._skeleton.first[name]]
+            found = children[key]
         return found
 
 

@@ -38,10 +38,10 @@ class Planner:
     def __init__(self, skeleton: Skeleton, cut_at: Sequence[str] | None) -> None:
         self._skeleton, self._cut_at = skeleton, cut_at
         root = skeleton.modules[""]
-        self.is_sequential, self._members = is_plain_sequential(root), None
+        self._is_sequential, self._members = is_plain_sequential(root), None
         if cut_at is not None:
             self._lists = [[skeleton.first[name]] for name in cut_at]
-        elif self.is_sequential:
+        elif self._is_sequential:
             self._members = [skeleton.first[name] for name in tables.child_table(root)]
             self._lists = [self._members]
         else:
@@ -95,7 +95,7 @@ class Planner:
                 replayed.add(path)
                 waiting += module.children()
         hooked = {path for path in opaque if careful and _has_hooks(skeleton.modules[path])}
-        plan = Plan(skeleton.device, self.is_sequential, self._members, self._blocks, self._outer)
+        plan = Plan(skeleton.device, self._is_sequential, self._members, self._blocks, self._outer)
         plan.opaque, plan.hooked, plan.open, plan.state = map(
             frozenset, (opaque, hooked, replayed, state)
         )
@@ -140,7 +140,9 @@ class Planner:
             return {block: number for number, block in enumerate(survey.blocks)}
         order = list(survey.blocks)
         called = {path for path, _ in order}
-        if missing := [path for path in self._cut_at or () if self._skeleton.first[path] not in called]:
+        if missing := [
+            path for path in self._cut_at or () if self._skeleton.first[path] not in called
+        ]:
             raise ValueError(f"cut_at names {missing[0]}, which the model does not call")
         if not order:
             raise ValueError(
@@ -173,7 +175,9 @@ class Planner:
                     output, result = run_layer(trial, plan, layer, received, task)
                     stashes.restore()
                     if layer < plan.count - 1:
-                        received = result._replace(tensors=tuple(map(Tensor.detach, result.tensors)))
+                        received = result._replace(
+                            tensors=tuple(map(Tensor.detach, result.tensors))
+                        )
                 return None if _are_same(_summary(output, result), expected) else _DIFFERS
         except _Unfit as error:
             raise self._refusal(error) from None
@@ -198,7 +202,9 @@ def run_layer(
     before = _random_states()
 
     def enter(_: int) -> None:
-        if drawn := [name for name, state in _random_states().items() if before.pop(name, state) != state]:
+        if drawn := [
+            name for name, state in _random_states().items() if before.pop(name, state) != state
+        ]:
             raise _Unfit(
                 f"outside its blocks it draws from {drawn[0]}, so each stage would draw other "
                 "numbers. Draw them with torch.rand and its kin, or turn that feature off"

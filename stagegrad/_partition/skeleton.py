@@ -40,6 +40,15 @@ def shallow(module: nn.Module) -> nn.Module:
     return made
 
 
+def hollow(module: nn.Module) -> nn.Module:
+    """Return a module with the same settings, and with no members and no hooks."""
+    made = shallow(module)
+    vars(made).update({key: None for _, key in own_tensors(module)})
+    for name in tables.TABLES:
+        vars(made)[name].clear()
+    return made
+
+
 class Copies:
     """A copy of each module, which can follow the changes to its source.
 
@@ -60,7 +69,9 @@ class Copies:
         scripted = {k: one for k, one in sources.items() if isinstance(one, torch.jit.ScriptModule)}
         kept = {**scripted, **kept}
         self.made = {path: shallow(one) for path, one in sources.items() if path not in kept}
-        self.modules = {path: self.made.get(path, kept.get(path, sources[path])) for path in sources}
+        self.modules = {
+            path: self.made.get(path, kept.get(path, sources[path])) for path in sources
+        }
         self._of = weakref.WeakKeyDictionary({sources[k]: one for k, one in self.modules.items()})
         self._seen: dict[str, dict[Any, tuple[int, Any]]] = {}
         changed: dict[int, Tensor] = {}
@@ -117,7 +128,10 @@ class Copies:
 
     def _translated(self, value: Any, tensor: Callable[[Tensor], Tensor], depth: int = 0) -> Any:
         """Return a value that refers to the copies. One that refers to no source stays shared."""
-        kind, inner = type(value), functools.partial(self._translated, tensor=tensor, depth=depth + 1)
+        kind, inner = (
+            type(value),
+            functools.partial(self._translated, tensor=tensor, depth=depth + 1),
+        )
         if isinstance(value, nn.Module):
             return self._of.get(value, value)
         if isinstance(value, Tensor):
@@ -203,7 +217,9 @@ class Skeleton:
         for name in self.blanks:
             path, _, key = name.rpartition(".")
             tensor = None if (module := self.original(path)) is None else getattr(module, key)
-            if tensor is not None and (name not in self._tensors or self.tensor(name) is not tensor):
+            if tensor is not None and (
+                name not in self._tensors or self.tensor(name) is not tensor
+            ):
                 self._tensors[name] = weakref.ref(tensor)
                 self._earlier.append((name, self._tensors[name]))
 
@@ -236,15 +252,20 @@ class Skeleton:
                 if copied is not ours.get(key) or (copied is None) != (child is None):
                     return joined(path, key)
             for table, key in own_tensors(module):
-                if (name := joined(path, key)) not in self.blanks or table[key] is not self.tensor(name):
+                if (name := joined(path, key)) not in self.blanks or table[key] is not self.tensor(
+                    name
+                ):
                     return name
         return None
 
     def train(self, mode: bool) -> None:
-        """Set every module's mode."""
-        for path in self.modules:
-            for module in self._versions(path):
-                vars(module)["training"] = mode
+        """Set the mode as the model's own `train` does, which may leave some modules out."""
+        if (root := self.original("")) is not None:
+            root.train(mode)
+            return
+        for path, module in self.modules[""].train(mode).named_modules():
+            for version in self._versions(path):
+                vars(version)["training"] = module.training
 
     def adopt_hooks(self, attributes: Mapping[str, dict[str, Any]]) -> bool:
         """Keep the hooks that a trial's modules have gained, and say whether there are any.

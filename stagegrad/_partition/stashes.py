@@ -39,7 +39,9 @@ class Stash:
     def changes(self) -> dict[Any, Any]:
         """Return the entries that are new."""
         held = self._held
-        return {k: value for k, value in self.contents().items() if held.get(k, _NOTHING) is not value}
+        return {
+            k: value for k, value in self.contents().items() if held.get(k, _NOTHING) is not value
+        }
 
     def restore(self, chosen: Callable[[Any], bool] | None = None) -> None:
         """Put back what it held: everything, or where the new value is `chosen`."""

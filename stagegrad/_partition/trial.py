@@ -77,7 +77,9 @@ class Trial(TorchFunctionMode):
         kwargs, name = kwargs or {}, operations.name_of(func)
         if name in operations.METADATA or name in operations.PROPERTIES or name == "_base":
             return func(*args, **kwargs)
-        if any(isinstance(one, Blank) or id(one) in self._captured for one in leaves_of((args, kwargs))):
+        if any(
+            isinstance(one, Blank) or id(one) in self._captured for one in leaves_of((args, kwargs))
+        ):
             args, kwargs = replaced((args, kwargs), self.real)
         result = func(*args, **kwargs)
         for tensor in operations.written_by(name, args, kwargs):
@@ -92,7 +94,9 @@ class Trial(TorchFunctionMode):
         if id(tensor) in self._captured:
             self.on_capture()
             return self._value(self._captured[id(tensor)])
-        return self._value(tensor.origin) if isinstance(tensor, Blank) and tensor.is_state else tensor
+        return (
+            self._value(tensor.origin) if isinstance(tensor, Blank) and tensor.is_state else tensor
+        )
 
     def name_of(self, tensor: Tensor) -> str | None:
         """Return the name of the model's tensor that this is the blank or the copy of."""
@@ -143,8 +147,10 @@ class Trial(TorchFunctionMode):
 
     def _pack(self, tensor: Tensor) -> list[Tensor]:
         with interception.without_torch_functions():
-            self._saved.append([tensor.detach()])
-        return self._saved[-1]
+            box = [tensor.detach()]
+            if tensor.numel() > 1:  # a caller may differentiate the sum of a loss's terms
+                self._saved.append(box)
+        return box
 
     def _attribute(self, tensor: Tensor) -> Tensor:
         if tensor.is_meta:
@@ -161,14 +167,20 @@ class Trial(TorchFunctionMode):
         return self._values[name]
 
     def _made(self, name: str) -> Tensor:
-        blank, source, device = self.skeleton.blanks[name], self.skeleton.tensor(name), self.skeleton.device
+        blank, source, device = (
+            self.skeleton.blanks[name],
+            self.skeleton.tensor(name),
+            self.skeleton.device,
+        )
         is_weight = isinstance(blank, nn.Parameter)
         if source is not None and not source.is_meta and source.shape == blank.shape:
             made = stand_in_for(source, device).requires_grad_(False)
             is_plain = type(made) is nn.Parameter and made.is_floating_point()
             # A path that starts at zero would hide a mistake.
             if not (self._avoids_zeros and is_plain and not made.any()):
-                vars(made).update({k: v for k, v in vars(source).items() if not isinstance(v, Tensor)})
+                vars(made).update(
+                    {k: v for k, v in vars(source).items() if not isinstance(v, Tensor)}
+                )
                 return made
         made = torch.zeros(blank.shape, dtype=blank.dtype, device=device)
         if made.is_floating_point() and made.numel() and not isinstance(made, FakeTensor):
@@ -218,7 +230,9 @@ class TrialRun(Run):
             trial.next_layer()
             task.enter(layer)
 
-        super().__init__(plan, trial.tree(plan, gated), layers, received, task._replace(enter=enter))
+        super().__init__(
+            plan, trial.tree(plan, gated), layers, received, task._replace(enter=enter)
+        )
         self._trial = trial
         self.output: Any = None
 

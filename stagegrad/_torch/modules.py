@@ -12,7 +12,8 @@ from torch.nn.modules import module as _module
 
 TENSOR_TABLES = ("_parameters", "_buffers")
 TABLES = frozenset(k for k, value in vars(nn.Module()).items() if isinstance(value, dict | set))
-HOOK_TABLES = tuple(sorted(name for name in TABLES if "hook" in name))
+HOOK_TABLES = tuple(sorted(name for name in TABLES if "ward" in name))  # forward and backward
+STATE_HOOK_TABLES = tuple(sorted(name for name in TABLES if "state_dict" in name))
 CALL = "_compiled_call_impl"  # an attribute that, if it is set, takes the module's calls
 
 HookTable = dict[int, Callable[..., Any]]

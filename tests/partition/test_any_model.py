@@ -9,7 +9,7 @@ from support import each
 from support.cuts import CPU, Cut, chained, parts_of, task_of
 from torch import nn
 
-from stagegrad._partition.cutting import cut_model
+from stagegrad._partition.layers import cut_model
 from stagegrad.schedules import measure
 
 
@@ -130,7 +130,9 @@ def test_cut_at_names_where_the_layers_begin():
 
 def test_running_statistics_cannot_be_on_two_stages():
     norm = nn.BatchNorm1d(WIDTH)
-    layers = cut_model(nn.Sequential(norm, Block(), norm), task_of(torch.randn(4, WIDTH), finish=square), CPU)
+    layers = cut_model(
+        nn.Sequential(norm, Block(), norm), task_of(torch.randn(4, WIDTH), finish=square), CPU
+    )
     layers.part(range(3))
     with pytest.raises(ValueError, match=r"0\.num_batches_tracked changes.*layers 0 and 2"):
         layers.part(range(2))

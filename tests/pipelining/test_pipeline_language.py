@@ -1,5 +1,6 @@
-"""Pipeline cuts unedited `transformers` models exactly, or refuses them by name."""
+"""Pipeline cuts unedited `transformers` models exactly."""
 
+import copy
 import gc
 import weakref
 
@@ -11,9 +12,10 @@ from support import each
 from support.language_models import BLOCKS, language_model, tokens
 from support.orders import one_layer_each, random_schedule
 from support.ranks import on_ranks
-from support.twins import Twins, cross_entropy
+from support.twins import Twins, assert_trains_alike, cross_entropy
 
 from stagegrad.pipelining import Pipeline
+from stagegrad.schedules import Cost, simulate
 
 LAYERS = BLOCKS + 2
 
@@ -98,48 +100,42 @@ def test_eval_mode_is_followed_from_the_model_and_from_the_pipeline():
         assert all(part.training for part in twins.pipeline._local.modules[0].modules())
 
 
-def with_a_skip_connection():
-    model, seen = language_model("llama"), []
-    model.model.embed_tokens.register_forward_hook(lambda *call: seen.append(call[2]))
-    model.model.norm.register_forward_pre_hook(lambda _, args: args[0] + seen.pop())
-    return model
+@on_ranks(2)
+def test_a_balance_loss_is_trained_and_never_dropped():
+    model, (x, y, mask) = language_model("mixtral", router_aux_loss_coef=1.0), tokens(0, rows=2)
+    uncut, batch = copy.deepcopy(model), {"input_ids": x, "attention_mask": mask, "labels": y}
+    plan = one_layer_each(LAYERS, 2, 1)
+    pipeline = Pipeline(model, batch, schedule=plan)
+    batch["output_router_logits"] = True  # which the example did not ask for
+    assert_trains_alike(pipeline, uncut, pipeline.step(batch), uncut(**batch).loss)
+    assert len(model(**batch).router_logits) == BLOCKS
+
+    pipeline = Pipeline(model, x, target=y, loss_fn=cross_entropy, schedule=plan)
+    with pytest.raises(ValueError, match="aux_loss, an auxiliary loss"):
+        pipeline.step(x, target=y, output_router_logits=True)
 
 
-def with_notes_between_blocks():
-    def give_notes(_, args, kwargs):
-        return args, kwargs | {"notes": {}}
-
-    def take_note(_, args, kwargs, output):
-        kwargs["notes"]["top"] = output.argmax(-1)
-
-    model = language_model("llama")
-    model.model.register_forward_pre_hook(give_notes, with_kwargs=True)
-    model.model.layers[0].register_forward_hook(take_note, with_kwargs=True)
-    return model
-
-
-@each(
-    "build, message",
-    [
-        (lambda: language_model("mixtral", output_router_logits=True), "Mixtral.*auxiliary loss"),
-        (lambda: language_model("opt", layerdrop=0.1), "OPTForCausalLM.*layerdrop"),
-        (with_a_skip_connection, "Llama.*reads more than the last block's hidden state"),
-        (lambda: language_model("roformer", is_decoder=True), "RoFormer.*depends on weights"),
-        (with_notes_between_blocks, r"Llama.*block 1 takes notes\['top'\]"),
-    ],
-)
-def test_what_cannot_be_cut_is_refused_by_name(build, message):
-    x, y, _ = tokens(0)
-    with pytest.raises(ValueError, match=message):
-        Pipeline(build(), x, target=y, loss_fn=cross_entropy, microbatches=2)
+@on_ranks(2)
+def test_adapters_are_switched_off_on_every_stage():
+    base, (x, y, _) = language_model("llama"), tokens(0)
+    wanted = cross_entropy(base(x).logits, y).detach()
+    saved = ["embed_tokens", "lm_head"]
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=saved)
+    model, plan = peft.get_peft_model(base, config), one_layer_each(LAYERS, 2)
+    pipeline = Pipeline(model, x, target=y, loss_fn=cross_entropy, schedule=plan)
+    pipeline.step(x, target=y)
+    torch.optim.SGD(pipeline.parameters(), lr=1.0).step()
+    assert not pipeline.evaluate(x, target=y).isclose(wanted)
+    with model.disable_adapter():
+        torch.testing.assert_close(pipeline.evaluate(x, target=y), wanted)
 
 
-def test_keywords_that_would_add_a_loss_are_refused():
-    x, y, _ = tokens(0)
-    twins = Twins(
-        language_model("mixtral"), x, y, cross_entropy, schedule=one_layer_each(LAYERS, 1)
-    )
-    with pytest.raises(ValueError, match="auxiliary loss"):
-        twins.pipeline.step(x, target=y, output_router_logits=True)
-    with pytest.raises(ValueError, match="labels as target="):
-        twins.pipeline.step(x, target=y, labels=y)
+@on_ranks(2)
+def test_a_tied_weight_has_all_its_names_and_types_on_each_rank():
+    model, (x, y, _) = language_model("llama", tie_word_embeddings=True), tokens(0)
+    plan = simulate([Cost(1, 1, 1, 0, 0)] * LAYERS, 2, 2, "1F1B")
+    pipeline = Pipeline(model, x, target=y, loss_fn=cross_entropy, schedule=plan)
+    table, head = pipeline.model.embed_tokens, pipeline.lm_head
+    assert isinstance(table, torch.nn.Embedding)
+    assert isinstance(head, torch.nn.Linear)
+    assert table.weight is head.weight

@@ -69,8 +69,6 @@ def test_any_structure_passes_between_layers():
     twins = Twins(model, (x, y), y, schedule=one_layer_each(6, 2))
     twins.step((x, y), y)
     twins.step((x[:, 1:], y[:, 1:]), y[:, 1:])
-    with pytest.raises(ValueError, match="x is not built as it was for the example"):
-        twins.pipeline.step(x, target=y)
 
 
 class Masked(nn.Linear):
@@ -161,24 +159,11 @@ def test_a_failed_step_ends_on_every_rank_and_the_next_is_right():
         twins.step(x, y)
 
 
-class Doubled(nn.Sequential):
-    def forward(self, x):
-        return 2 * super().forward(x)
-
-
-def hooked():
-    model = nn.Sequential(linear())
-    model.register_forward_hook(lambda *_: None)
-    return model
-
-
 @each(
     "options, error, message",
     [
-        ({"model": linear()}, TypeError, "Linear is neither"),
+        ({"model": linear()}, ValueError, "Linear has no list of blocks"),
         ({"model": [linear()]}, TypeError, "must be an nn.Module"),
-        ({"model": Doubled(linear())}, ValueError, "forward of its own"),
-        ({"model": hooked()}, ValueError, "has hooks"),
         ({"microbatches": None}, TypeError, "microbatches must be an integer"),
         ({"memory": -1}, ValueError, "memory must be"),
         ({"memory": "1"}, ValueError, "memory must have a unit"),

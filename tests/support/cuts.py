@@ -5,7 +5,7 @@ import copy
 import torch
 
 from stagegrad._partition.calls import Carried, Task
-from stagegrad._partition.cutting import cut_model
+from stagegrad._partition.layers import cut_model
 
 CPU = torch.device("cpu")
 
@@ -58,7 +58,9 @@ class Cut:
             made = make()
             pairs.append(made if isinstance(made, tuple) else (made, own_loss))
         (self.model, self.finish), (self.twin, self.twin_finish) = pairs
-        self.layers = cut_model(self.model, task_of(*args, finish=self.finish, **kwargs), CPU, cut_at)
+        self.layers = cut_model(
+            self.model, task_of(*args, finish=self.finish, **kwargs), CPU, cut_at
+        )
         self.parts = parts_of(self.layers, cuts)
         self.modules = None
 

@@ -78,7 +78,9 @@ class Caller:
         """Return a microbatch's loss, or say what is wrong with it."""
         if self.loss_fn is None:
             return Loss(_own_loss(output), {})
-        found = self.loss_fn(self.result_of(output), target)
+        if (result := self.result_of(output)) is not output:
+            _refuse_auxiliary_loss(output)
+        found = self.loss_fn(result, target)
         has_metrics = isinstance(found, tuple) and len(found) == 2 and isinstance(found[1], Mapping)
         loss = Loss(*found) if has_metrics else Loss(found, {})
         if not _is_scalar(loss.value):
@@ -87,6 +89,15 @@ class Caller:
             if not (_is_scalar(value) or isinstance(value, int | float)):
                 raise ValueError(f"The metric {name!r} must be a scalar, not {_described(value)}")
         return loss
+
+
+def _refuse_auxiliary_loss(output: Any) -> None:
+    names = output if isinstance(output, Mapping) else ()
+    if dropped := [name for name in names if name.endswith("_loss") and _is_scalar(output[name])]:
+        raise ValueError(
+            f"The model computes {dropped[0]}, an auxiliary loss that loss_fn would drop, since it "
+            "is given only the logits. Put the labels in x and leave loss_fn out, or turn it off."
+        )
 
 
 def _own_loss(output: Any) -> Tensor:

@@ -1,18 +1,19 @@
 """One rank's part of a model: its stages' modules, and their state under the model's names."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from stagegrad._partition.copies import is_copy, rebuilt
-from stagegrad._partition.layers import Layers, Part
+from stagegrad._partition.layers import Layers
+from stagegrad._partition.parts import Part
+from stagegrad._partition.skeleton import joined, own_tensors
+from stagegrad._torch.modules import child_table, tensor_tables, unsaved_buffers
 from stagegrad.pipelining._runtime.peers import Peers
 from stagegrad.pipelining._training.materializing import Inventory, materialize
 from stagegrad.pipelining._training.ties import Tie, Ties
 from stagegrad.schedules import Schedule
-
-_Slot = tuple[nn.Module, str]  # where a weight is, even after a wrapper has replaced it
 
 
 class LocalModel(NamedTuple):
@@ -48,93 +49,121 @@ def take_local_model(
         if schedule.placement[stage] == peers.rank
     }
 
-    def stages_of(name: str) -> set[int]:
-        return {stage_of[layer] for layer in layers.users_of(name)}
+    def ranks_of(*names: str) -> list[int]:
+        users = (layer for name in names for layer in layers.users_of(name))
+        return sorted({schedule.placement[stage_of[layer]] for layer in users})
 
     weights = weights_by_name(model)
+    buffers = [name for name, _ in model.named_buffers(remove_duplicate=False)]
     with peers.together():
-        unset = materialize(
-            model, layers, lambda name: not stages_of(name).isdisjoint(own), peers.device
-        )
-    runners = {stage: layers.part(members) for stage, members in own.items()}
-    parts = {stage: part.module for stage, part in runners.items()}
-    if wrap is not None:
-        parts = _sharing_no_weight(parts)
-    pieces = {stage: dict(layers.pieces(part)) for stage, part in parts.items()}
-    tied = []
-    for names in weights:
-        users = {stage: name for name in names for stage in stages_of(name)}
-        if len(users) > 1 and not users.keys().isdisjoint(own):
-            slots = [_slot(pieces[stage], users[stage]) for stage in own if stage in users]
-            tied.append((names[0], sorted({schedule.placement[stage] for stage in users}), slots))
-
+        _check_outside(layers, wrap, peers)
+        unset = materialize(model, layers, lambda name: peers.rank in ranks_of(name), peers.device)
+        parts = _parts(layers, own, shares_weights=wrap is None)
+        structure = _Structure(model, layers, parts.values())
     with peers.together():
         modules = {stage: _wrapped(part, wrap) for stage, part in parts.items()}
-    ties, state = [], nn.Module()
-    for name, ranks, slots in tied:
-        weight, *shadows = dict.fromkeys(getattr(*slot) for slot in slots)
-        if len(ranks) > 1 or shadows:
-            ties.append(Tie(name, ranks, weight, shadows))
-        if stages_of(name).isdisjoint(own):  # so that it has one name on every rank
-            path, _, key = name.rpartition(".")
-            _frame_at(state, path).register_parameter(key, weight)
-    seen_as = {shadow: tie.weight for tie in ties for shadow in tie.shadows}
-    for found in pieces.values():
-        _add_state(state, found.items(), seen_as)
-    return LocalModel(runners, modules, state, Ties(ties, peers), unset)
+    layers.settle()
+
+    def copies_of(*names: str) -> list[Tensor]:
+        firsts = [layers.first_name(name) for name in names]
+        found = (part.tensor(name) for part in parts.values() for name in firsts if part.owns(name))
+        return list(dict.fromkeys(found))
+
+    # A wrapper may also untie a weight within one stage, as a tensor-parallel plan does.
+    ties, tensors = [], {name: found[0] for name in buffers if (found := copies_of(name))}
+    for names in weights:
+        if found := copies_of(*names):
+            tensors.update(dict.fromkeys(names, found[0]))
+            if len(ranks := ranks_of(*names)) > 1 or len(found) > 1:
+                ties.append(Tie(names[0], ranks, found[0], found[1:]))
+    for number, tensor in enumerate(layers.outside if peers.size > 1 else ()):
+        ties.append(Tie(f"The loss's own weight {number}", list(range(peers.size)), tensor, []))
+    return LocalModel(parts, modules, structure.holding(tensors), Ties(ties, peers), unset)
 
 
-def _sharing_no_weight(parts: dict[int, nn.Module]) -> dict[int, nn.Module]:
-    """Give a later stage a shadow of each weight that an earlier one has."""
+def _check_outside(layers: Layers, wrap: object, peers: Peers) -> None:
+    if layers.outside and wrap and dist.is_initialized() and dist.get_world_size() > peers.size:
+        raise ValueError(
+            f"The loss trains a tensor of shape {tuple(layers.outside[0].shape)} that is not the "
+            "model's, so wrap cannot keep it equal on the replicas. Make it a parameter of the "
+            "model, or freeze it."
+        )
+
+
+def _parts(layers: Layers, own: Mapping[int, range], *, shares_weights: bool) -> dict[int, Part]:
+    """A wrapper wants its weights to itself, so under one a later stage gets shadows."""
     taken: set[Tensor] = set()
-    separate = {}
-    for stage, part in parts.items():
-        shadows = {
-            weight: nn.Parameter(weight.detach().clone(), weight.requires_grad)
-            for weight in taken.intersection(part.parameters())
-        }
-        taken.update(part.parameters())
-        separate[stage] = rebuilt(part, lambda _, tensor, new=shadows: new.get(tensor, tensor))  # type: ignore[misc]
-    return separate
+    shadows: dict[Tensor, Tensor] = {}
+
+    def separate(weight: Tensor) -> Tensor:
+        if weight in taken and weight not in shadows:
+            shadows[weight] = nn.Parameter(weight.detach().clone(), weight.requires_grad)
+        return shadows.get(weight, weight)
+
+    parts = {}
+    for stage, members in own.items():
+        parts[stage] = layers.part(members, separate)
+        shadows.clear()
+        taken.update(() if shares_weights else parts[stage].module.parameters())
+    return parts
 
 
-def _slot(pieces: dict[str, nn.Module], name: str) -> _Slot:
-    path, _, key = name.rpartition(".")
-    outer = max((one for one in pieces if f"{path}.".startswith(f"{one}.")), key=len, default="")
-    return pieces[outer].get_submodule(path.removeprefix(outer).lstrip(".")), key
-
-
-def _wrapped(part: nn.Module, wrap: Callable[[nn.Module], nn.Module] | None) -> nn.Module:
+def _wrapped(part: Part, wrap: Callable[[nn.Module], nn.Module] | None) -> nn.Module:
     if wrap is None:
-        return part
+        return part.module
     try:
-        module = wrap(part)
+        module = wrap(part.module)
     except RuntimeError as error:
-        is_frozen = not any(weight.requires_grad for weight in part.parameters())
-        if is_frozen and "DistributedDataParallel is not needed" in str(error):
-            return part
-        raise
+        is_frozen = not any(weight.requires_grad for weight in part.module.parameters())
+        if not (is_frozen and "DistributedDataParallel is not needed" in str(error)):
+            raise
+        module = part.module
     if not isinstance(module, nn.Module):
         raise TypeError(f"wrap must return the module, wrapped or not, and it returned {module!r}")
+    part.settle()
     return module
 
 
-def _frame_at(root: nn.Module, path: str) -> nn.Module:
-    """Return the module at a path, having put empty ones where there are none."""
-    for name in filter(None, path.split(".")):
-        root = vars(root)["_modules"].setdefault(name, nn.Module())
-    return root
+class _Structure:
+    """Where a model has its modules and tensors, noted before any wrapper has changed that."""
 
+    def __init__(self, model: nn.Module, layers: Layers, parts: Collection[Part]) -> None:
+        self._layers, self._parts = layers, parts
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._children = {
+            path: [key for key, child in child_table(module).items() if child is not None]
+            for path, module in self._modules.items()
+        }
+        self._own = {module for part in parts for module in part.module.modules()}
 
-def _add_state(
-    root: nn.Module, pieces: Iterable[tuple[str, Any]], seen_as: dict[Tensor, Tensor]
-) -> None:
-    for path, piece in pieces:
-        if not is_copy(piece):
-            outer, _, name = path.rpartition(".")
-            _frame_at(root, outer)._modules[name] = piece
-        elif piece._parameters or piece._buffers:
-            frame: Any = _frame_at(root, path)
-            frame._parameters.update({n: seen_as.get(p, p) for n, p in piece._parameters.items()})
-            frame._buffers.update(piece._buffers)
-            frame._non_persistent_buffers_set |= piece._non_persistent_buffers_set
+    def holding(self, tensors: Mapping[str, Tensor]) -> nn.Module:
+        """Return a module that has these tensors under their names.
+
+        A module that holds one is of the type that it is in the model, so that every rank puts a
+        tied weight in the same group of its optimizer.
+        """
+        found, _ = self._part("", tensors)
+        return nn.Module() if found is None else found
+
+    def _part(self, path: str, tensors: Mapping[str, Tensor]) -> tuple[nn.Module | None, bool]:
+        """Return what holds the tensors within a module, and whether that is the module itself."""
+        module = self._modules[path]
+        children = {key: self._part(joined(path, key), tensors) for key in self._children[path]}
+        slots = [(table, key, tensors.get(joined(path, key))) for table, key in own_tensors(module)]
+        is_same = all(table[key] is one for table, key, one in slots if one is not None)
+        if module in self._own and is_same and all(same for _, same in children.values()):
+            return module, True
+        held = {key: one for _, key, one in slots if one is not None}
+        members = {key: child for key, (child, _) in children.items() if child is not None}
+        if not held and not members:
+            return None, False
+        made = self._layers.hollow(path) if held and path else nn.Module()
+        child_table(made).update(members)
+        for theirs, ours in zip(tensor_tables(module), tensor_tables(made), strict=True):
+            for key in (key for key in theirs if key in held):
+                vars(made).pop(key, None)
+                ours[key] = held[key]
+        unsaved_buffers(made).update(unsaved_buffers(module))
+        for part in self._parts:
+            part.share_buffers(path, made)
+        return made, False

@@ -77,11 +77,12 @@ class Steps:
         try:
             check()
             model.caller.check(batch)
-            model.layers.refresh()
             placed = on_device(batch, peers.device)
             parts, rows = model.divider.split(placed)
             inputs = InputGradients(parts)
             tasks = [model.caller.task(one, model.caller.loss_of) for one in inputs.microbatches]
+            output = tasks[0]._replace(finish=lambda output, _: model.caller.result_of(output))
+            model.layers.refresh(tasks[0] if has_loss else output, has_loss)
             forms = list(map(form_of, parts))
             with torch.no_grad():
                 forecast = model.weighing.forecast(parts, tasks, rows) if has_loss else numbers[5:]
