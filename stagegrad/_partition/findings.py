@@ -51,7 +51,7 @@ _LayersAt = Callable[[Iterable[Moment]], set[int]]
 def _keeps_to_its_blocks(
     plan: Plan, skeleton: Skeleton, survey: Survey, layers_at: _LayersAt
 ) -> bool:
-    """Whether no block needs replaying, and each member of a Sequential reads only its own state."""
+    """Whether no block needs replaying, and each member of a Sequential reads only its own."""
     if plan.members is None:
         return not plan.blocks & plan.open
     homes: dict[str, set[int]] = {}

@@ -11,7 +11,6 @@ from stagegrad._partition.calls import Task
 from stagegrad._partition.measured import measured_layers
 from stagegrad._partition.notes import replaced
 from stagegrad._partition.parts import Part
-from stagegrad._partition.plan import Plan
 from stagegrad._partition.planning import Planner
 from stagegrad._partition.sandbox import check_can_stand_in
 from stagegrad._partition.skeleton import Copies, Skeleton, hollow
@@ -127,7 +126,7 @@ class Layers:
         return part
 
     def settle(self) -> None:
-        """Let go of the model. What has been done to the parts is a wrapper's work, and stays there."""
+        """Let go of the model, and take all that was done to the parts for a wrapper's work."""
         self._originals = {}
         self._skeleton.settle()
 

@@ -1,4 +1,4 @@
-"""One whole run of a model, which follows every tensor from where it is made to where it is read."""
+"""One whole run of a model, which follows each tensor from where it is made to its readers."""
 
 import collections
 import dataclasses

@@ -1,6 +1,7 @@
 """Runs a model's parts one after another in this process, and compares with the uncut model."""
 
 import copy
+import itertools
 
 import torch
 
@@ -21,7 +22,7 @@ def task_of(*args, finish=own_loss, target=None, **kwargs):
 def parts_of(layers, cuts=None):
     """By default each layer is a part."""
     edges = range(layers.count + 1) if cuts is None else [0, *cuts, layers.count]
-    return [layers.part(range(*pair)) for pair in zip(edges, edges[1:], strict=False)]
+    return [layers.part(range(*pair)) for pair in itertools.pairwise(edges)]
 
 
 def chained(parts, task, backward=True, modules=None):

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from stagegrad._partition.skeleton import joined
 from stagegrad._partition.layers import Layers
 from stagegrad._partition.sandbox import random_state_kept, seed_torch
+from stagegrad._partition.skeleton import joined
 from stagegrad._torch.tensor_hooks import copy_hooks
 from stagegrad._torch.tensors import version_of
 from stagegrad.pipelining._training.storage.adapters import (
