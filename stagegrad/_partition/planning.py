@@ -54,6 +54,8 @@ class Planner:
         opened: set[str] = set()
         state: set[str] = set()
         plan, survey, expected = self._settled(task, known, opened, state, careful=False)
+        if plan.is_chain and any(isinstance(one, FakeTensor) for one in expected):
+            return plan  # an estimate has no values to compare
         first = problem = self._problem(plan, task, expected)
         if problem is None or not _are_same(self._whole(plan, task), expected):
             return plan  # a model that differs from itself cannot be checked

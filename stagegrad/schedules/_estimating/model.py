@@ -1,8 +1,7 @@
 """Builds a transformers causal language model on fake tensors, and costs its layers."""
 
-import contextlib
 import json
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,10 +10,10 @@ import transformers
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from stagegrad._partition.blocks import find_blocks
-from stagegrad._partition.trees import size_of, tensors_in
+from stagegrad._partition.calls import Task
+from stagegrad._partition.layers import cut_model
+from stagegrad._partition.trees import size_of
 from stagegrad._torch.dispatch import FakeTensorMode
-from stagegrad._torch.tensors import tree_map_only
 from stagegrad.schedules._cost import Cost
 from stagegrad.schedules._estimating.tally import Tally
 from stagegrad.schedules._measuring.likeness import description
@@ -31,14 +30,6 @@ class Model(NamedTuple):
     layers: list[Cost]
     parameters: int  # their number, with tied ones counted once
     fuses_attention: bool
-
-
-class _Call(NamedTuple):
-    """How the model called a block."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    output: Any
 
 
 def read_config(source: str) -> Any:
@@ -99,27 +90,23 @@ def model_costs(
     model = _build(config, dtype, fake)
     with fake:
         tokens = torch.zeros(shape, dtype=torch.long)
-        blocks = list(model.get_submodule(find_blocks(model, count_blocks(config))))
-        calls = _record_calls(model, blocks, tokens)
-        embedding = model.get_input_embeddings()
-        before, after = _outer_parameters(model, blocks)
-        hidden = torch.empty_like(calls[0].args[0], requires_grad=True)
-        sent = size_of(hidden)
-        layers = [tally.cost(Trial(embedding, tokens, _CPU), flop_rate, sent, before)]
-        known: dict[Hashable, Cost] = {}
-        for block, call in zip(blocks, calls, strict=True):
-            kind = description(block, (call.args, call.kwargs))
+        inputs = {"input_ids": tokens, "labels": tokens, "use_cache": False}
+        task = Task((), inputs, None, lambda output, _: output.loss)
+        measured = cut_model(model, task, _CPU).for_measuring(task)
+        modules, value, layers = measured["modules"], measured["x"], []
+        known: dict[Hashable, tuple[Cost, Any]] = {}
+        for number, layer in enumerate(modules):
+            is_last = number == len(modules) - 1
+            kind = description(getattr(layer, "costs_as", layer), value)
             if kind not in known:
-                trial = Trial(_block_forward(block, call, checkpoints), hidden, _CPU)
-                known[kind] = tally.cost(trial, flop_rate, sent, size_of([*block.parameters()]))
-            layers.append(known[kind])
-        with _bypassed(blocks, calls) as head_input:
-
-            def head(value: Tensor) -> Any:
-                head_input.append(value)
-                return model(input_ids=tokens, labels=tokens, use_cache=False).loss
-
-            layers.append(tally.cost(Trial(head, hidden, _CPU), flop_rate, 0, after))
+                trial = Trial(
+                    _forward(layer, checkpoints and number > 0 and not is_last), value, _CPU
+                )
+                output, weights = trial.output(), size_of([*layer.parameters()])
+                sent = 0 if is_last else size_of(output)
+                known[kind] = tally.cost(trial, flop_rate, sent, weights), output
+            cost, value = known[kind]
+            layers.append(cost)
     return Model(layers, sum(weight.numel() for weight in model.parameters()), bool(attended))
 
 
@@ -142,63 +129,11 @@ def _build(config: Any, dtype: torch.dtype, fake: FakeTensorMode) -> Any:
     return model.train()
 
 
-def _outer_parameters(model: Any, blocks: list[nn.Module]) -> tuple[int, int]:
-    """Return the bytes of the parameters that go with the embedding, and with the head."""
-    inner = {weight for block in blocks for weight in block.parameters()}
-    tables = (part for part in model.modules() if isinstance(part, nn.Embedding))
-    before = {weight for table in tables for weight in table.parameters()} - inner
-    after = set(model.parameters()) - inner - before
-    if (head := model.get_output_embeddings()) is not None:
-        after |= set(head.parameters())  # a tied weight is on both ranks
-    return size_of(list(before)), size_of(list(after))
+def _forward(layer: nn.Module, checkpoints: bool) -> Callable[[Any], Any]:
+    def forward(*tensors: Tensor) -> Any:
+        return layer({"value": tensors})
 
+    def checkpointed(box: Any) -> Any:
+        return checkpoint(forward, *box["value"], use_reentrant=False)
 
-def _record_calls(model: Any, blocks: list[nn.Module], tokens: Tensor) -> list[_Call]:
-    calls: dict[nn.Module, _Call] = {}
-
-    def record(block: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        calls[block] = _Call(args, kwargs, output)
-
-    with contextlib.ExitStack() as hooks, torch.no_grad():
-        for block in blocks:
-            hooks.callback(block.register_forward_hook(record, with_kwargs=True).remove)
-        model(input_ids=tokens, use_cache=False)
-    if len(calls) < len(blocks) or not all(call.args for call in calls.values()):
-        raise ValueError("it does not pass its hidden states through every block in turn")
-    return [calls[block] for block in blocks]
-
-
-def _block_forward(block: nn.Module, call: _Call, checkpoints: bool) -> Callable[[Tensor], Tensor]:
-    def forward(hidden: Tensor) -> Tensor:
-        return tensors_in(block(hidden, *call.args[1:], **call.kwargs))[0]
-
-    def checkpointed(hidden: Tensor) -> Any:
-        return checkpoint(forward, hidden, use_reentrant=False)
-
-    return checkpointed if checkpoints else forward
-
-
-@contextlib.contextmanager
-def _bypassed(blocks: list[nn.Module], calls: list[_Call]) -> Iterator[list[Tensor]]:
-    """Make the blocks do nothing, and the last return what is put in the list.
-
-    So the model's own code runs its last norm, its head and its loss, whatever they are called.
-    """
-    waiting: list[Tensor] = []
-
-    def bypass(output: Any, is_last: bool) -> Callable[..., Any]:
-        def forward(*_: Any, **__: Any) -> Any:
-            if not is_last:
-                return output
-            first, value = tensors_in(output)[0], waiting.pop()
-            return tree_map_only(Tensor, lambda old: value if old is first else old, output)
-
-        return forward
-
-    for block, call in zip(blocks, calls, strict=True):
-        vars(block)["forward"] = bypass(call.output, block is blocks[-1])
-    try:
-        yield waiting
-    finally:
-        for block in blocks:
-            del vars(block)["forward"]
+    return checkpointed if checkpoints else layer
