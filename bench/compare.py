@@ -21,6 +21,7 @@ from bench import (
     scale,
     schedules,
     speed,
+    tape,
     whole_step,
 )
 from bench.harness import DEVICES, open_device
@@ -35,6 +36,7 @@ SECTIONS: dict[str, tuple[str, Callable[[torch.device], str]]] = {
     "pipeline": ("A training step on two ranks, as a ratio to torch's 1F1B", pipeline.table),
     "passes": ("The backward passes and the gaps inside a step", passes.table),
     "step": ("Pipeline's step on two ranks", whole_step.table),
+    "tape": ("Replaying 31 blocks before a stage's own", tape.table),
     "emulated": ("Steps on more ranks, whose layers sleep", emulated.table),
     "schedules": ("Simulated steps, as a ratio to torch's 1F1B", schedules.table),
     "compiled": ("Under Inductor, as a ratio to the unsplit compiled backward", compiled.table),

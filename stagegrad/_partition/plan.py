@@ -54,5 +54,6 @@ class Plan:
     varies: bool = True
     captures: bool = False  # a closure holds one of the weights itself, and not its module
     clears: bool = False  # tensors gather in a container that the end of the model empties
+    draws: bool = False  # the replayed code draws from Python's or numpy's generator
     writes_inputs: bool = False
     outside: list[torch.Tensor] = dataclasses.field(default_factory=list)  # that the loss trains

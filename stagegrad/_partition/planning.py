@@ -1,10 +1,8 @@
 """Finds a plan for cutting a model, and proves it on the example."""
 
-import random
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +10,7 @@ from stagegrad._partition import chain
 from stagegrad._partition.blanks import ANOTHER_PATH, CutError
 from stagegrad._partition.blocks import find_lists, is_called, is_plain_sequential
 from stagegrad._partition.calls import Carried, Task
+from stagegrad._partition.draws import host_state
 from stagegrad._partition.findings import complete
 from stagegrad._partition.notes import leaves_of, tensors_of
 from stagegrad._partition.plan import BlockCall, Plan
@@ -26,10 +25,14 @@ _DIFFERS = (
     "its result changes when it is cut. The usual causes are Python state that each call of the "
     "model changes, and two views of one tensor of which a later block writes to one"
 )
+_UNSTEADY = (
+    "two runs from the same seeds give different results, so its stages might disagree. The usual "
+    "cause is a random generator of its own, where torch's, Python's or numpy's global one would do"
+)
 
 
-class _Unfit(Exception):
-    """No way of running the model's Python would help."""
+class _Drawn(BaseException):
+    """A replay has drawn from Python's or numpy's generator."""
 
 
 class Planner:
@@ -57,8 +60,13 @@ class Planner:
         if plan.is_chain and any(isinstance(one, FakeTensor) for one in expected):
             return plan  # an estimate has no values to compare
         first = problem = self._problem(plan, task, expected)
-        if problem is None or not _are_same(self._whole(plan, task), expected):
-            return plan  # a model that differs from itself cannot be checked
+        if problem is None:
+            return plan
+        if not _are_same(self._whole(plan, task), expected):  # so there is nothing to compare with
+            has_no_replay = plan.is_chain and plan.members is not None
+            if problem == _DIFFERS and (has_no_replay or plan.device.type != "cpu"):
+                return plan  # an accelerator's kernels may add up in any order
+            raise self._refusal(_UNSTEADY)
         hooked = [path for path, one in self._skeleton.modules.items() if _has_hooks(one)]
         changed = survey.changed | self._around({*survey.changed, *hooked})
         tried = None
@@ -181,8 +189,9 @@ class Planner:
                             tensors=tuple(map(Tensor.detach, result.tensors))
                         )
                 return None if _are_same(_summary(output, result), expected) else _DIFFERS
-        except _Unfit as error:
-            raise self._refusal(error) from None
+        except _Drawn:
+            plan.draws = plan.varies = True
+            return self._problem(plan, task, expected)
         except CutError as error:
             return str(error).removesuffix(ANOTHER_PATH).rstrip()
         except Exception as error:
@@ -201,16 +210,11 @@ def run_layer(
         value = trial.filled(path, call_layer, trial.modules[path], value, task.kwargs)
         is_last = layer == plan.count - 1
         return value, task.finish(value, task.target) if is_last else chain.packed(plan, value)
-    before = _random_states()
+    before = [] if plan.draws or received is None else [host_state()]
 
     def enter(_: int) -> None:
-        if drawn := [
-            name for name, state in _random_states().items() if before.pop(name, state) != state
-        ]:
-            raise _Unfit(
-                f"outside its blocks it draws from {drawn[0]}, so each stage would draw other "
-                "numbers. Draw them with torch.rand and its kin, or turn that feature off"
-            )
+        if before and before.pop() != host_state():
+            raise _Drawn
 
     run = TrialRun(trial, plan, range(layer, layer + 1), received, task._replace(enter=enter))
     run.wants_outputs = True
@@ -227,14 +231,6 @@ def _refuse_leftovers(run: TrialRun, *given: Any) -> None:
         run.tape.knows(tensor)
 
 
-def _random_states() -> dict[str, object]:
-    state: Any = np.random.get_state()
-    return {
-        "Python's random": random.getstate(),
-        "numpy's random": (state[1].tobytes(), state[2:]),
-    }
-
-
 def _has_hooks(module: nn.Module) -> bool:
     return any(tables.forward_hook_tables(module))
 
@@ -249,7 +245,6 @@ def _summary(output: Any, result: Any) -> list[Any]:
 def _are_same(found: list[Any], expected: list[Any]) -> bool:
     if any(isinstance(one, FakeTensor) for one in expected):
         return len(found) == len(expected)
-    # An accelerator's kernels may add up in any order.
     is_exact = all(one.is_cpu for one in tensors_of(expected))
     limits: dict[str, Any] = {"rtol": 0, "atol": 0} if is_exact else {}
     try:

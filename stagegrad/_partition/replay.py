@@ -28,6 +28,7 @@ from stagegrad._partition import operations
 from stagegrad._partition.blanks import ANOTHER_PATH, Blank, CutError
 from stagegrad._partition.blocks import block_behind
 from stagegrad._partition.calls import Carried, Task
+from stagegrad._partition.draws import Draws
 from stagegrad._partition.notes import leaves_of, replaced, tensors_of
 from stagegrad._partition.plan import BlockCall, Plan, TensorName, Use
 from stagegrad._partition.signatures import call_layer
@@ -72,6 +73,7 @@ class Run(TorchFunctionMode):
         self._labels: dict[str, int] = {}  # how often each was taped since the block began
         self._is_past_blocks = False
         self._compiler: Any = None
+        self._draws = Draws(self.tape.random_states) if plan.draws else None
 
     def run(self, has_mode: bool = True, compiler: Any = None) -> Any:
         """Return what is to be sent, or the task's result.
@@ -85,6 +87,7 @@ class Run(TorchFunctionMode):
             with self._gates(), interception.functions_handled(self._function):
                 if self._received is None:
                     self._reach(0, [])
+                self._resume()
                 with self if has_mode else contextlib.nullcontext():
                     output = self._call_model()
                 self._reach(self._plan.count - 1, leaves_of([output]))
@@ -112,7 +115,7 @@ class Run(TorchFunctionMode):
         if not tracked and not operations.runs_once(name):
             return func(*args, **kwargs)
         if self.tape.is_replaying:
-            return self.tape.replay(name, given)
+            return self._replay(name, given)
         if name not in operations.PROPERTIES:
             weights = (one.origin for one in tracked if isinstance(one, Blank) and one.is_state)
             self._before_call(given, *(self._plan.users.get(one, ()) for one in weights))
@@ -169,6 +172,7 @@ class Run(TorchFunctionMode):
         if (number := self._plan.numbers.get(block)) is not None:
             self._block, self._labels = block, {}
             self._reach(number, given)
+            self._resume()
 
     def _before_call(self, given: list[Any], *users: Iterable[int]) -> None:
         """Move on to the last layer after the blocks, or to one that has the call's weights."""
@@ -176,6 +180,8 @@ class Run(TorchFunctionMode):
         self._reach(max([layer, *(min(layers, default=0) for layers in users)]), given)
 
     def _reach(self, layer: int, given: list[Any]) -> None:
+        if self._draws is not None and not self.tape.is_replaying:
+            self._draws.end()
         layer = max(layer, self.tape.layer)
         if self.tape.is_replaying or layer <= self._layer:
             return
@@ -231,7 +237,7 @@ class Run(TorchFunctionMode):
         self._depth += 1
         try:
             if self.tape.is_replaying:
-                return self.tape.replay(path, given)
+                return self._replay(path, given)
             self._before_call(given, self._plan.calls.get(path, ()))
             for one in given:
                 if isinstance(one, Blank) and not one.is_state:
@@ -259,6 +265,19 @@ class Run(TorchFunctionMode):
             return self._use_of(tensor, (self._block, label, earlier, place))
 
         self.tape.record(label, given, result, written, use_of)
+        if label not in operations.PROPERTIES:
+            self._resume()
+
+    def _replay(self, label: str, given: list[Any]) -> Any:
+        result = self.tape.replay(label, given)
+        if label not in operations.PROPERTIES:
+            self._resume()
+        return result
+
+    def _resume(self) -> None:
+        """Go back to the model's own Python."""
+        if self._draws is not None:
+            self._draws.begin(f"{self.tape.place} {self._block}")
 
     def _use_of(self, tensor: Tensor, name: TensorName) -> Use:
         """Return what the trial showed. What it never made goes along for as long as it lives."""

@@ -18,6 +18,7 @@ from stagegrad._torch.tensors import base_of
 
 MARK = "_stagegrad_slot"  # on each tensor of a tape: the tape's serial number, and the slot
 _CPU = torch.device("cpu")
+_EMPTY = "[0,[],[],[],{}]"
 _serials = itertools.count()
 _parsed = functools.lru_cache(maxsize=64)(json.loads)  # notes repeat from step to step
 
@@ -32,7 +33,8 @@ class Tape:
 
     def __init__(self, plan: Plan, received: Carried | None) -> None:
         self._plan, self.serial = plan, next(_serials)
-        layer, entries, forms, sent = _parsed(received.note) if received else (0, [], [], [])
+        layer, entries, forms, sent, states = _parsed(received.note if received else _EMPTY)
+        self.random_states: dict[str, list[Any]] = dict(states)
         self.layer: int = layer  # at which the previous stage has left
         self._entries: list[Any] = list(entries)  # label, result, and the tensors taken over
         self._forms: list[Any] = list(forms)  # of each slot: shape, dtype, whether on the host
@@ -43,6 +45,11 @@ class Tape:
         self.received_slots = list(self._uses)
         self._received = dict(zip(self._uses, received.tensors if received else (), strict=True))
         self._has_taken_over = False
+
+    @property
+    def place(self) -> int:
+        """How many calls have been replayed or recorded."""
+        return self._played if self.is_replaying else len(self._entries)
 
     def slot_of(self, tensor: Tensor) -> int | None:
         """Return a tensor's slot, if it has one here."""
@@ -108,7 +115,7 @@ class Tape:
             raise CutError(
                 f"The stages disagree: one calls {label} where an earlier one called {expected}. "
                 "The code between the blocks must do the same on every rank, so it must not "
-                "depend on the rank, the time or Python's random numbers."
+                "depend on the rank or the time."
             )
         self._played += 1
         self.is_replaying = self._played < self._recorded
@@ -147,8 +154,8 @@ class Tape:
                 with _as_sent(tensor):
                     tensors.append(tensor.to(self._plan.device))
                 sent.append((slot, read, use.written))
-        note = json.dumps((layer, self._entries, self._forms, sent), separators=(",", ":"))
-        return Carried(tuple(tensors), note)
+        note = layer, self._entries, self._forms, sent, self.random_states
+        return Carried(tuple(tensors), json.dumps(note, separators=(",", ":")))
 
     def _new_slot(self, tensor: Tensor) -> int:
         shape = () if tensor.is_nested else tuple(tensor.shape)

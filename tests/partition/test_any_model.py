@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from own_models import MODELS, WIDTH, Block, Net, in_turn, square, tokens
+from support.own_models import MODELS, WIDTH, Block, Net, in_turn, square, tokens
 from support import each
 from support.cuts import CPU, Cut, chained, parts_of, task_of
 from torch import nn
@@ -49,9 +49,12 @@ def test_skipped_blocks_keep_their_numbers(seed):
         cut.step(tokens(length))
 
 
-def python_s_random(net, h):
-    factor = random.random()
-    return in_turn(net, h) * factor
+GENERATOR = random.Random(0)
+
+
+def own_generator(net, h):
+    factor = GENERATOR.random()
+    return in_turn(net, h * factor) * factor
 
 
 def views_of_one_tensor(net, h):
@@ -72,7 +75,7 @@ EARLIER = torch.ones(WIDTH, requires_grad=True) * 2
 @each(
     "body, message",
     [
-        (python_s_random, "Net cannot be cut exactly.*Python's random.*torch.rand"),
+        (own_generator, "Net cannot be cut exactly.*generator of its own"),
         (views_of_one_tensor, "Net cannot be cut exactly.*two views"),
         (uses_an_earlier_result, r"shape \(8,\) that was computed earlier"),
         (lambda net, h: h, "no list of blocks.*cut_at="),

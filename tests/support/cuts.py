@@ -2,13 +2,21 @@
 
 import copy
 import itertools
+import random
 
+import numpy as np
 import torch
 
 from stagegrad._partition.calls import Carried, Task
 from stagegrad._partition.layers import cut_model
 
 CPU = torch.device("cpu")
+
+
+def seed_everything():
+    torch.manual_seed(1)
+    random.seed(1)
+    np.random.seed(1)
 
 
 def own_loss(output, _):
@@ -71,9 +79,9 @@ class Cut:
         twin_args, twin_kwargs = copy.deepcopy((args, kwargs))
         task = task_of(*args, finish=self.finish, target=target, **kwargs)
         self.layers.refresh(task)
-        torch.manual_seed(1)
+        seed_everything()
         found, sent = chained(self.parts, task, trains, self.modules)
-        torch.manual_seed(1)
+        seed_everything()
         wanted = self.twin_finish(self.twin(*twin_args, **twin_kwargs), target)
         torch.testing.assert_close(found, wanted)
         if trains:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import random
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -74,6 +76,23 @@ def condition_with_dropout(net, h):
 def noise(net, h):
     drawn = torch.randn(h.shape)
     return in_turn(net, h + drawn) - drawn
+
+
+class Jittered(Block):
+    def forward(self, x):
+        return super().forward(x) * random.random()
+
+
+@model
+def python_s_and_numpy_s_random():
+    def draws(net, h):
+        factors = [np.random.rand()]
+        for block in net.blocks:
+            h = block(h)
+            factors.append(random.random() + np.random.randn())
+        return h * sum(factors)
+
+    return Net(draws, Jittered)
 
 
 @body
