@@ -24,7 +24,7 @@ import transformers
 from tiny_models import TASKS, architectures, batches, models
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
-from support.cuts import CPU, chained, parts_of, seed_everything, task_of
+from support import cuts  # type: ignore[import-not-found]
 
 from stagegrad._partition.layers import cut_model
 
@@ -35,7 +35,7 @@ _OUTCOMES = "exact", "refused", "wrong", "failed", "not built"
 def _trained(model: Any, batch: dict[str, Any]) -> Any:
     """Return a copy of the model with a batch's gradients and loss, or None if it has none."""
     twin = copy.deepcopy(model)
-    seed_everything()
+    cuts.seed_everything()
     try:
         (loss := twin(**copy.deepcopy(batch)).loss).backward()
     except Exception:
@@ -64,21 +64,21 @@ def _check(kind: str, pipe: Connection) -> tuple[str, str]:
         for cases in zip(batches(model, task, 12), batches(model, task, 9), strict=True)
         if _trained(model, cases[0])
     )
-    model, cases = next(found, (None, ()))
+    model, cases = next(found, (None, ({}, {})))
     if model is None:
         return "not built", ""
     pipe.send(("failed", "it ran out of time, or crashed"))
     expected = [(batch, one) for batch in cases if (one := _trained(model, batch))]
     try:
-        layers = cut_model(model, task_of(**cases[0]), CPU)
-        parts = parts_of(layers)
+        layers = cut_model(model, cuts.task_of(**cases[0]), cuts.CPU)
+        parts = cuts.parts_of(layers)
     except ValueError as error:
         return "refused", str(error)
     for batch, (twin, wanted) in expected:
         model.zero_grad()
         state = copy.deepcopy(list(model.buffers()))
-        seed_everything()
-        loss, _ = chained(parts, task_of(**copy.deepcopy(batch)))
+        cuts.seed_everything()
+        loss, _ = cuts.chained(parts, cuts.task_of(**copy.deepcopy(batch)))
         if difference := _difference(model, loss.detach(), twin, wanted):
             return "wrong", difference
         for buffer, before in zip(model.buffers(), state, strict=True):

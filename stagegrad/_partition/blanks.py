@@ -35,7 +35,7 @@ class Blank(Tensor):
         return blank
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.detach.default:  # a checkpoint saves its inputs so
             return cls.make(args[0].origin, args[0].shape, args[0].dtype, args[0].device)
         given = [*args, *(kwargs or {}).values()]
@@ -51,7 +51,7 @@ class Blank(Tensor):
         """Keep a custom kernel from reading address zero."""
         self.refuse()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Blank({self.origin}, shape={tuple(self.shape)})"
 
 

@@ -91,6 +91,6 @@ def _users(
             is_table = key in unsaved_buffers(skeleton.modules[path])
             is_spare = not survey.reads.get(name) and name not in in_opaque
             if name in survey.repeated_reads or (name not in in_blocks and (is_table or is_spare)):
-                first = min(users[name], default=0) if name in in_blocks else 0
-                users[name] = set(range(first, plan.count))
+                start = min(users[name], default=0) if name in in_blocks else 0
+                users[name] = set(range(start, plan.count))
     return {name: layers or {0} for name, layers in users.items()}

@@ -1,6 +1,5 @@
 """A model as a chain of layers, whatever its Python does."""
 
-import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from stagegrad._partition.planning import Planner
 from stagegrad._partition.sandbox import check_can_stand_in
 from stagegrad._partition.skeleton import Copies, Skeleton, hollow
 from stagegrad._partition.trial import Trial, TrialRun
-from stagegrad._torch.modules import has_call_hooks
+from stagegrad._torch.modules import has_call_hooks, initialise
 
 
 def cut_model(
@@ -162,21 +161,15 @@ class Layers:
 
     def initialise(self, name: str, module: Any) -> None:
         """Give a module's own tensors the values that a new one has, where that is known."""
-        names, kind = name.split("."), _pretrained_class()
+        names = name.split(".")
         paths = (self._skeleton.first[".".join(names[:n])] for n in range(len(names), -1, -1))
-        around: Any = map(self._skeleton.original, paths)
-        if (owner := next((one for one in around if isinstance(one, kind)), None)) is not None:
-            owner._init_weights(module)
-        elif reset := getattr(
-            module, "reset_parameters", getattr(module, "_reset_parameters", None)
-        ):
-            reset()
+        initialise(module, [self._originals[path] for path in paths])
 
     def _unsharded(self, name: str, blank: Tensor) -> Tensor:
         """Return a tensor as the model had it, or else its like on the meta device."""
         path, _, key = name.rpartition(".")
         before, now = self._skeleton.tensor(name), getattr(self._skeleton.original(path), key, None)
-        if before is not None and before is now:
+        if before is not None and id(before) == id(now):
             return before
         made = torch.empty(blank.shape, dtype=blank.dtype, device="meta")
         if not isinstance(blank, nn.Parameter):
@@ -193,7 +186,3 @@ class Layers:
         options += [f"config.{name}" for name, value in settings.items() if value is True]
         options += [*map(str, range(len(task.args))), *["the loss"] * has_loss]
         return _Kind(root.training, frozenset(options))
-
-
-def _pretrained_class() -> Any:
-    return getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())

@@ -116,7 +116,7 @@ class _Place(NamedTuple):
     """Where a tensor comes from."""
 
     is_result: bool  # of the block, or else it was received
-    index: int
+    number: int
 
 
 class _BlockCall(NamedTuple):
@@ -144,12 +144,12 @@ class _Block(nn.Module):
         with torch.set_grad_enabled(call.has_grad):
             results = tensors_of(self.costs_as(*args, **kwargs))
         self._stashes.restore()
-        taken = {one.index for one in call.sent if isinstance(one, _Place) and one.is_result}
+        taken = {one.number for one in call.sent if isinstance(one, _Place) and one.is_result}
         others = [one for index, one in enumerate(results) if index not in taken]
         sent = (
-            (results if one.is_result else received)[one.index]
+            (results if one.is_result else received)[one.number]
             if isinstance(one, _Place)
-            else _MadeFrom.apply(one, *others, *results[:1])
+            else _MadeFrom.apply(one, *others, *results[:1])  # type: ignore[no-untyped-call]
             for one in call.sent
         )
         return _boxed(tuple(sent))
@@ -229,5 +229,5 @@ class _Recording(TrialRun):
             received[id(tensor)] = slots[slot]
             return tensor
 
-        found = [places.get(slot_of(tensor), tensor.detach()) for tensor in sent.tensors]  # type: ignore[arg-type]
+        found = [places.get(slot_of(tensor), tensor.detach()) for tensor in sent.tensors]
         return _BlockCall(path, replaced(arguments, kept), received, found, has_grad)

@@ -245,12 +245,10 @@ class Part:
                     gated[called] = path
                 if path in plan.open or path in plan.hooked:
                     opened.update({called: path, modules[path]: path})
-        named = ([(path, module) for module, path in one.items()] for one in (gated, opened))
+        gates, hosts = ([(path, one) for one, path in found.items()] for found in (gated, opened))
         lent = plan.open | plan.opaque | self._twins.keys() | self.whole
-        copies = {path: module for path, module in self.copies.modules.items() if path in lent}
-        return Tree(modules[""], *named, self._skeleton.hooks), {  # type: ignore[call-arg]
-            path: one for path, one in copies.items() if one is not self._skeleton.original(path)
-        }
+        copies = {k: modules[k] for k in lent if modules[k] is not self._skeleton.original(k)}
+        return Tree(modules[""], gates, hosts, self._skeleton.hooks), copies
 
     def _module_at(self, name: str) -> nn.Module:
         """Return what the model's Python calls by this name, which may be a wrapper."""

@@ -297,9 +297,9 @@ class Run(TorchFunctionMode):
     def _gates(self) -> Iterator[None]:
         plan, undo = self._plan, []
 
-        def put(table: dict[Any, Any], key: Any, *call: Any) -> None:
+        def put(table: dict[Any, Any], key: Any, call: Any, *given: Any) -> None:
             undo.append((table, key, table.get(key, _NOT_SET)))
-            table[key] = functools.partial(*call)
+            table[key] = functools.partial(call, *given)
 
         try:
             for path, module in self._tree.gated:

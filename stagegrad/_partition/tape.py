@@ -96,7 +96,7 @@ class Tape:
                         return -1 - n
                 slot = self._new_slot(value)
             new, old = use_of(value, place), self._uses.get(slot)
-            self._uses[slot] = new if old is None else Use(*map(max, old, new))
+            self._uses[slot] = new if old is None else Use._make(map(max, old, new))
             return slot
 
         # Every stage has made these itself, and holds them until it is sent their new values.

@@ -59,6 +59,7 @@ class Trial(TorchFunctionMode):
         ):
             warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
             warnings.filterwarnings("ignore", "For backward hooks to be called")
+            sandbox.callback(self._let_go)
             seed_torch(device, 0)
             random.seed(0)
             np.random.seed(0)
@@ -144,6 +145,12 @@ class Trial(TorchFunctionMode):
         paths = sorted(plan.blocks | plan.opaque) if gated is None else gated
         named = [(path, self.modules[path]) for path in paths]
         return Tree(self.modules[""], named, [], self.skeleton.hooks)
+
+    def _let_go(self) -> None:
+        """Free the tensors now, and not when Python next collects cycles."""
+        self.observe, self.on_capture = None, lambda: None
+        for held in (self._values, self._before, self._saved, self._known):
+            held.clear()
 
     def _pack(self, tensor: Tensor) -> list[Tensor]:
         with interception.without_torch_functions():

@@ -73,3 +73,16 @@ def uncompile(copy: nn.Module) -> None:
         attributes["forward"] = copy._modules["_orig_mod"]
         for name in ("_torchdynamo_orig_callable", "_forward"):
             attributes.pop(name, None)
+
+
+def initialise(module: nn.Module, around: list[nn.Module]) -> None:
+    """Give a module's own tensors new values, as the innermost `transformers` model around it does.
+
+    Outside any, do what torch's own layers do when they are made.
+    """
+    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    owner: Any = next((one for one in around if isinstance(one, kind)), None)
+    if owner is not None:
+        owner._init_weights(module)
+    elif reset := getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None)):
+        reset()

@@ -4,9 +4,9 @@ import random
 
 import pytest
 import torch
-from support.own_models import MODELS, WIDTH, Block, Net, in_turn, square, tokens
 from support import each
 from support.cuts import CPU, Cut, chained, parts_of, task_of
+from support.own_models import MODELS, WIDTH, Block, Net, in_turn, square, tokens
 from torch import nn
 
 from stagegrad._partition.layers import cut_model
