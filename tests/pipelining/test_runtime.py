@@ -92,6 +92,15 @@ def test_a_receive_buffer_that_cannot_be_allocated_fails_the_step_on_every_rank(
         twins.step(x, y)
 
 
+def test_a_stage_may_ignore_its_input():
+    x, model = torch.randn(4, 2), nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[1].register_forward_pre_hook(lambda _, args: args[0].detach())
+    twins = Twins(model, x, x, schedule=one_layer_each(2, 1))
+    torch.testing.assert_close(twins.pipeline.step(x, x), twins.uncut_loss(x, x, 1))
+    torch.testing.assert_close(model[1].weight.grad, twins.uncut[1].weight.grad)
+    assert not model[0].weight.grad.any()
+
+
 class Pruning(nn.Linear):
     def forward(self, x):
         return super().forward(x)[None].expand(1 + int(x[0, 0] > 0), -1, -1)

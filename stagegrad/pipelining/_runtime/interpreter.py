@@ -9,9 +9,11 @@ take for its own. The ranks tell each other of the failure when the step is over
 
 import functools
 import math
+import traceback
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from stagegrad._partition.calls import Carried
@@ -96,6 +98,8 @@ class Interpreter:
         if self.error is None:
             self.error = error
             self.error_turn = math.inf if isinstance(error, SenderError) else self._turn
+        if isinstance(error, torch.OutOfMemoryError):  # the messages that are left need room
+            traceback.clear_frames(error.__traceback__)
         self._values.clear()
         for stage in self._stages.values():
             stage.clear()

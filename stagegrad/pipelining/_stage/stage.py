@@ -144,10 +144,14 @@ class Stage:
         graph = Graph(edges, gradients, loss, inputs, len(inputs))
         with without_autocast():
             if is_whole:
-                return self.whole_pass(graph)
-            input_gradients, microbatch = self.input_pass(graph)
-        self.postpone(number, microbatch)
-        return input_gradients
+                found = self.whole_pass(graph)
+            else:
+                found, microbatch = self.input_pass(graph)
+                self.postpone(number, microbatch)
+        return tuple(
+            torch.zeros_like(one) if gradient is None and one.requires_grad else gradient
+            for one, gradient in zip(inputs, found, strict=True)
+        )
 
     def weight_pass(self, number: int, *, reduce: bool = False) -> None:
         """Run W."""

@@ -13,6 +13,7 @@ from stagegrad.pipelining._runtime.peers import Number
 from stagegrad.pipelining._training.batches import Batch
 from stagegrad.pipelining._training.labels import Recorder, Term
 
+_NOISE = 0.3  # that dropout may give the ratio of two trials' losses
 _CURE = "Give the pipeline count=, a function of a microbatch's x and target that gives its weight."
 
 
@@ -79,7 +80,7 @@ class Weighing:
             self._terms, self._counted, self.watches_model = [], [], False
         pairs = zip(once.slopes, twice.slopes, strict=True) if self._counted else ()
         self._is_sum = any(
-            one and two and abs(two - 2 * one) < abs(two - one)
+            one and two and abs(two / one - 2) < _NOISE
             for one, two in pairs or [(once.loss, twice.loss)]
         )
         if count is not None or self._is_sum:
