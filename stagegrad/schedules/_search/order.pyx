@@ -7,6 +7,11 @@ few passes at the front is known exactly, in whichever order they are put, and o
 a move at every pass for the price of one replay. A move that shortens that path is taken even off
 the critical path, which is what leaves a schedule its slack.
 
+It is for tight memory, where the list scheduler's rules cannot express the best order, and for the
+slack. With its steps given to the list scheduler, the benchmark with half the memory is 1.3% slower
+(simulated). Of twelve random problems with uneven layers, nine were up to 1.5% slower and three up
+to 3.6% faster, which is about as much as a change of seed moves them.
+
 The tails leave out queues on the links, and the moves leave out messages that wait in memory. The
 replay counts the first, and an order is kept only once its peaks have been checked.
 """

@@ -173,6 +173,6 @@ class _Search:
 
 
 def _steps_for(problem: Problem) -> int:
-    """Return the search's steps: few for a small problem, and more for up to 32 ranks."""
+    """Return the search's steps: few for a small problem, and more for up to 22 ranks."""
     size = min(problem.ranks * problem.microbatches, 64)
-    return _STEPS * size**2 // 64**2 * max(12, min(2 * problem.ranks - 4, 48)) // 12
+    return _STEPS * size**2 // 64**2 * max(12, min(2 * problem.ranks - 4, 40)) // 12
