@@ -89,14 +89,15 @@ def trainer_losses(name, lora, folder):
 class Run:
     """A pipeline from the meta device, with the optimizer and the schedule that `Trainer` has."""
 
-    def __init__(self, name, lora):
+    def __init__(self, name, lora, share=None):
         self.batches = batches_of(name)
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config_of(name), dtype=torch.float32)
         self.whole_bytes = sum(weight.nbytes for weight in model.parameters())
-        self.pipeline = Pipeline(
-            with_lora(model) if lora else model, self.batches[0], microbatches=2
-        )
+        copies = 1 if lora else 4  # with the gradients and Adam's state
+        limit = share and share * copies * self.whole_bytes
+        model = with_lora(model) if lora else model
+        self.pipeline = Pipeline(model, self.batches[0], microbatches=2, device_memory=limit)
         weights = [{"params": self.pipeline.parameters()}]
         self.optimizer = torch.optim.AdamW(weights, RATE, weight_decay=0, fused=True)
         self.scheduler = transformers.get_linear_schedule_with_warmup(self.optimizer, WARMUP, STEPS)
@@ -115,7 +116,7 @@ class Run:
 
 @on_ranks(2)
 def first_half(name, lora, folder):
-    run = Run(name, lora)
+    run = Run(name, lora, share=0.9)  # or the fastest cut may give one rank all the weights
     with Peak() as loading:
         run.pipeline.load_pretrained(name)
     if lora:
