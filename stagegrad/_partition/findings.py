@@ -27,7 +27,8 @@ def complete(plan: Plan, skeleton: Skeleton, survey: Survey, has_tail: bool) -> 
     plan.calls = {path: layers_at(moments) for path, moments in survey.calls.items()}
     for (path, _), number in plan.numbers.items():
         plan.calls.setdefault(plan.members[number] if plan.members else path, set()).add(number)
-    plan.is_chain &= survey.is_chain and _keeps_to_its_blocks(plan, skeleton, survey, layers_at)
+    plan.is_chain &= survey.is_chain and not plan.hooked
+    plan.is_chain &= _keeps_to_its_blocks(plan, skeleton, survey, layers_at)
     plan.users = _users(plan, skeleton, survey, layers_at)
 
     writers: set[int] = set()
@@ -39,7 +40,7 @@ def complete(plan: Plan, skeleton: Skeleton, survey: Survey, has_tail: bool) -> 
         )
     plan.writers = frozenset(writers)
 
-    plan.needs_mode = not plan.is_chain or bool(layers_at(survey.bare) - {last})
+    plan.needs_mode |= survey.captures or bool(layers_at(survey.bare) - {last})
     plan.varies = not plan.is_chain or bool(layers_at(survey.value_reads) - {last})
     plan.captures, plan.clears = survey.captures, survey.clears
     plan.writes_inputs = survey.writes_inputs

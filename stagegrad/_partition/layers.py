@@ -67,7 +67,7 @@ class Layers:
         self._plans = {self._kind(example, True): self._plan}
         self._plan.is_exact = True
         self._has_parts = False
-        self._followed = self._plan.open | self._plan.opaque
+        self._followed = self._plan.replayed
         self.count, self.outside = self._plan.count, self._plan.outside
 
     @property
@@ -155,7 +155,7 @@ class Layers:
         if tried is None:
             skeleton.follow(skeleton.modules, outer)
             self._plans[tried := kind] = plan = self._planner.plan(task, self._first)
-            self._followed |= plan.open | plan.opaque
+            self._followed |= plan.replayed
         self._plan = self._plans[tried]
         self._plan.is_exact = tried == kind
 

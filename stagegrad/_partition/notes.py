@@ -9,6 +9,7 @@ from torch import Tensor
 
 from stagegrad._partition.blanks import Unsent
 
+_NESTED = tuple, list, dict
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _CONTAINERS: dict[str, Any] = {
     "tuple": tuple,
@@ -23,7 +24,7 @@ def leaves_of(value: Any, found: list[Any] | None = None) -> list[Any]:
     """Return what nested tuples, lists, dicts and slices hold. Much quicker than a pytree."""
     found = [] if found is None else found
     for member in value.values() if isinstance(value, dict) else value:
-        if isinstance(member, tuple | list | dict):
+        if isinstance(member, _NESTED):
             leaves_of(member, found)
         elif type(member) is slice:
             found += member.start, member.stop, member.step
@@ -96,7 +97,8 @@ class Codec:
         kind = self._kinds.get(name) or vars(torch.return_types).get(name.rpartition(".")[2])
         if kind is None:
             return Unsent(code[1] if name == "unsent" else name)
-        return _built(kind, [self.decode(member, numbered) for member in code[1:]])
+        members = [self.decode(member, numbered) for member in code[1:]]
+        return tuple(members) if kind is tuple else _built(kind, members)
 
 
 def name_of_dtype(dtype: torch.dtype) -> str:

@@ -19,9 +19,10 @@ from torch import Tensor, nn
 
 from stagegrad._partition import chain
 from stagegrad._partition.calls import Carried, Task
+from stagegrad._partition.gates import Tree
 from stagegrad._partition.notes import replaced, tensors_of
 from stagegrad._partition.plan import Plan
-from stagegrad._partition.replay import Run, Tree
+from stagegrad._partition.replay import Run
 from stagegrad._partition.signatures import call_layer
 from stagegrad._partition.skeleton import Copies, Skeleton, joined, own_tensors, shallow
 from stagegrad._partition.stashes import Stashes
@@ -232,7 +233,7 @@ class Part:
         run = Run(plan, tree, self.layers, received, task)
         with self._skeleton.lending(lent), contextlib.ExitStack() as undo:
             if plan.clears and self.layers.stop < plan.count:  # the last stage would have done so
-                stashes = Stashes(self.copies.modules[path] for path in plan.open | plan.opaque)
+                stashes = Stashes(self.copies.modules[path] for path in plan.replayed)
                 undo.callback(stashes.restore, functools.partial(_is_of, run))
             return run.run(plan.needs_mode or not plan.is_exact, compiler)
 
@@ -243,12 +244,13 @@ class Part:
                 called = self._module_at(name)
                 if path in plan.blocks or path in plan.opaque:
                     gated[called] = path
-                if path in plan.open or path in plan.hooked:
+                if path in plan.open:
                     opened.update({called: path, modules[path]: path})
         gates, hosts = ([(path, one) for one, path in found.items()] for found in (gated, opened))
-        lent = plan.open | plan.opaque | self._twins.keys() | self.whole
+        hooked = [(path, modules[path]) for path in plan.hooked]
+        lent = plan.replayed | self._twins.keys() | self.whole
         copies = {k: modules[k] for k in lent if modules[k] is not self._skeleton.original(k)}
-        return Tree(modules[""], gates, hosts, self._skeleton.hooks), copies
+        return Tree(modules[""], gates, hooked, hosts, self._skeleton.hooks), copies
 
     def _module_at(self, name: str) -> nn.Module:
         """Return what the model's Python calls by this name, which may be a wrapper."""

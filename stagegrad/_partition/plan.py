@@ -34,7 +34,8 @@ class Plan:
 
     # How a stage runs. See Note [Record and replay].
     opaque: frozenset[str] = frozenset()  # one entry of the tape each, and skipped in a replay
-    hooked: frozenset[str] = frozenset()  # the opaque ones whose hooks are replayed all the same
+    hooked: frozenset[str] = frozenset()  # inside those, the ones whose hooks are replayed
+    compiled: frozenset[str] = frozenset()  # the opaque ones without such hooks: they may be
     open: frozenset[str] = frozenset()  # those whose Python is replayed
     state: frozenset[str] = frozenset()  # the buffers that count as weights there
 
@@ -57,3 +58,8 @@ class Plan:
     draws: bool = False  # the replayed code draws from Python's or numpy's generator
     writes_inputs: bool = False
     outside: list[torch.Tensor] = dataclasses.field(default_factory=list)  # that the loss trains
+
+    @property
+    def replayed(self) -> frozenset[str]:
+        """The modules of which a replay needs more than the type."""
+        return self.open | self.opaque | self.hooked

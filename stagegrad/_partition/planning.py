@@ -1,5 +1,6 @@
 """Finds a plan for cutting a model, and proves it on the example."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -35,6 +36,16 @@ class _Drawn(BaseException):
     """A replay has drawn from Python's or numpy's generator."""
 
 
+@dataclasses.dataclass
+class _Choices:
+    """How much of the model's Python is replayed. See `Plan`."""
+
+    opened: set[str] = dataclasses.field(default_factory=set)
+    hooked: set[str] = dataclasses.field(default_factory=set)
+    state: set[str] = dataclasses.field(default_factory=set)
+    is_careful: bool = False  # whether a check has failed, so that no shortcut is taken
+
+
 class Planner:
     """Tries ever more careful ways to run a model in stages, until one gives its result."""
 
@@ -54,9 +65,8 @@ class Planner:
 
     def plan(self, task: Task, known: Plan | None = None) -> Plan:
         """Return a plan, which has the layers of `known` if that is given."""
-        opened: set[str] = set()
-        state: set[str] = set()
-        plan, survey, expected = self._settled(task, known, opened, state, careful=False)
+        choices = _Choices()
+        plan, survey, expected = self._settled(task, known, choices)
         if plan.is_chain and any(isinstance(one, FakeTensor) for one in expected):
             return plan  # an estimate has no values to compare
         first = problem = self._problem(plan, task, expected)
@@ -67,13 +77,13 @@ class Planner:
             if problem == _DIFFERS and (has_no_replay or plan.device.type != "cpu"):
                 return plan  # an accelerator's kernels may add up in any order
             raise self._refusal(_UNSTEADY)
-        hooked = [path for path, one in self._skeleton.modules.items() if _has_hooks(one)]
-        changed = survey.changed | self._around({*survey.changed, *hooked})
-        tried = None
+        choices.is_careful, tried = True, None
+        choices.hooked.update(k for k, one in self._skeleton.modules.items() if _has_hooks(one))
+        changed = survey.changed | self._around(survey.changed)
         for more in (set(), changed, self._blocks, self._skeleton.modules):
-            opened.update(more)
-            if tried != (tried := self._draft(opened, state, True).opaque):
-                plan, _, expected = self._settled(task, known, opened, state, careful=True)
+            choices.opened.update(more)
+            if tried != (tried := self._draft(choices).opaque):
+                plan, _, expected = self._settled(task, known, choices)
                 if (problem := self._problem(plan, task, expected)) is None:
                     return plan
         raise self._refusal(problem or first)
@@ -92,31 +102,30 @@ class Planner:
                 found.add(first[name := name.rpartition(".")[0]])
         return found
 
-    def _draft(self, opened: set[str], state: set[str], careful: bool) -> Plan:
+    def _draft(self, choices: _Choices) -> Plan:
         skeleton, opaque, replayed = self._skeleton, set(), set()
         waiting = [skeleton.modules[""]]
         while waiting:
             path = skeleton.path_of(module := waiting.pop())
             has_weights = next(module.parameters(), None) is not None
-            is_closed = path not in self._outer and path not in opened and is_called(module)
+            is_closed = path not in self._outer and path not in choices.opened and is_called(module)
             if isinstance(module, torch.jit.ScriptModule) or (has_weights and is_closed):
                 opaque.add(path)
             elif path not in replayed:
                 replayed.add(path)
                 waiting += module.children()
-        hooked = {path for path in opaque if careful and _has_hooks(skeleton.modules[path])}
         plan = Plan(skeleton.device, self._is_sequential, self._members, self._blocks, self._outer)
-        plan.opaque, plan.hooked, plan.open, plan.state = map(
-            frozenset, (opaque, hooked, replayed, state)
-        )
+        plan.opaque, plan.open, plan.state = map(frozenset, (opaque, replayed, choices.state))
+        plan.hooked = frozenset(choices.hooked - replayed)
+        plan.compiled = plan.opaque - plan.hooked - self._around(plan.hooked)
         return plan
 
     def _settled(
-        self, task: Task, known: Plan | None, opened: set[str], state: set[str], careful: bool
+        self, task: Task, known: Plan | None, choices: _Choices
     ) -> tuple[Plan, Survey, list[Any]]:
-        """Survey the model again until it shows nothing new. Adds to `opened` and `state`."""
+        """Survey the model again until it shows nothing new. Adds to the choices."""
         while True:
-            plan, trial = self._draft(opened, state, careful), Trial(self._skeleton)
+            plan, trial = self._draft(choices), Trial(self._skeleton)
             with trial.running(own := with_own_inputs(task)):
                 survey = Survey(trial, plan, own, known)
                 result = survey.survey()
@@ -125,23 +134,24 @@ class Planner:
                 expected, outside = _summary(survey.output, result), _trained(survey, result)
             has_new_hooks, survey.output = self._skeleton.adopt_hooks(attributes), None
             plan.outside, plan.updated = outside, frozenset(trial.updated)
-            plan.numbers, plan.is_chain = self._numbers(survey, known), not careful
+            plan.numbers = self._numbers(survey, known)
+            plan.is_chain, plan.needs_mode = not choices.is_careful, choices.is_careful
             complete(plan, self._skeleton, survey, self._members is None and self._cut_at is None)
             if plan.is_chain and self._members is not None and not has_new_hooks:
                 return plan, survey, expected
-            new_state = self._state(plan, survey, trial.updated) - state
-            new_leaks = survey.leaky & plan.opaque - opened
-            if not (has_new_hooks or new_state or new_leaks):
+            # A buffer that changes is one stage's, and the others must not touch their copies.
+            read = (survey.bare_reads | survey.repeated_reads) & trial.updated
+            state = {
+                name for name in read if not isinstance(self._skeleton.blanks[name], nn.Parameter)
+            }
+            hooked = survey.hooked - choices.hooked - plan.open
+            leaks = survey.leaky & plan.opaque - choices.opened
+            if not (has_new_hooks or hooked or leaks or state - choices.state):
                 return plan, survey, expected
-            careful |= bool(new_leaks & self._blocks)
-            opened |= survey.leaky
-            state |= new_state
-
-    def _state(self, plan: Plan, survey: Survey, updated: set[str]) -> set[str]:
-        """Return the buffers that the replayed code reads, and that not every stage has."""
-        blanks, read = self._skeleton.blanks, survey.bare_reads | survey.repeated_reads
-        buffers = (name for name in read if not isinstance(blanks[name], nn.Parameter))
-        return {name for name in buffers if name in updated}
+            choices.state |= state
+            choices.hooked |= hooked
+            if not hooked:  # replaying the hooks alone is cheaper, so that is tried first
+                choices.opened |= survey.leaky
 
     def _numbers(self, survey: Survey, known: Plan | None) -> dict[BlockCall, int]:
         if known is not None:

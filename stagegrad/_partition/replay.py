@@ -10,15 +10,14 @@ tensor is either one that was received or a blank, which raises if it is read. A
 starts where the tape ends.
 
 A module from which nothing escapes but its result is opaque. It is one entry of the tape, and runs
-as it would uncut, with no function mode. Where the modules do all the work that is taped, as in
-most language models, there is no mode at all.
+as it would uncut, with no function mode. It stays opaque if tensors escape only through hooks: those
+are taped and replayed by themselves. Where the modules do all the work that is taped, as in most
+language models, there is no mode at all.
 """
 
-import collections
 import contextlib
-import functools
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +28,7 @@ from stagegrad._partition.blanks import ANOTHER_PATH, Blank, CutError
 from stagegrad._partition.blocks import block_behind
 from stagegrad._partition.calls import Carried, Task
 from stagegrad._partition.draws import Draws
+from stagegrad._partition.gates import Gates, Tree
 from stagegrad._partition.notes import leaves_of, replaced, tensors_of
 from stagegrad._partition.plan import BlockCall, Plan, TensorName, Use
 from stagegrad._partition.signatures import call_layer
@@ -37,18 +37,6 @@ from stagegrad._torch import interception, modules
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-_NOT_SET = object()
-
-
-class Tree(NamedTuple):
-    """The modules that a stage calls."""
-
-    root: nn.Module
-    gated: list[tuple[str, nn.Module]]  # the blocks and the opaque modules, by name
-    open: list[tuple[str, nn.Module]]  # those whose hooks run outside any opaque module
-    hooks: Container[int]  # the ids of the hooks that every rank has
-    state: Container[int] = ()  # the ids of the buffers that count as weights
-    captured: Mapping[int, Tensor] = {}  # this stage's weights, by the ids of the user's
 
 
 class _Left(BaseException):
@@ -69,10 +57,12 @@ class Run(TorchFunctionMode):
         self._layer = -1  # until this stage's own work starts
         self._depth = 0  # of calls that are kept off the tape
         self._block: BlockCall | None = None
-        self._block_calls: collections.Counter[str] = collections.Counter()
+        self._block_calls: dict[str, int] = {}
         self._labels: dict[str, int] = {}  # how often each was taped since the block began
         self._is_past_blocks = False
         self._compiler: Any = None
+        self._given: list[Any] | None = None  # the arguments of the opaque call that is running
+        self._hooks: dict[str, Callable[..., Any]] = {}
         self._draws = Draws(self.tape.random_states) if plan.draws else None
 
     def run(self, has_mode: bool = True, compiler: Any = None) -> Any:
@@ -83,8 +73,10 @@ class Run(TorchFunctionMode):
         if self._received is not None and self.tape.layer >= self._layers.stop:
             return self._received  # the model has skipped all of this stage's blocks
         self._compiler = compiler
+        gates = Gates(self._plan, self._tree, self._module, self._shared_hook, self._local_hook)
+        self._hooks = gates.hooks
         try:
-            with self._gates(), interception.functions_handled(self._function):
+            with contextlib.closing(gates), interception.functions_handled(self._function):
                 if self._received is None:
                     self._reach(0, [])
                 self._resume()
@@ -144,6 +136,8 @@ class Run(TorchFunctionMode):
 
     def _is_tracked(self, tensor: Tensor) -> bool:
         """Whether a tensor depends on a weight or on a random draw."""
+        if self.tape.slot_of(tensor) is not None:
+            return True
         return self._is_state(tensor) or self.tape.knows(tensor) or isinstance(tensor, Blank)
 
     def _is_state(self, tensor: Tensor) -> bool:
@@ -180,10 +174,11 @@ class Run(TorchFunctionMode):
         self._reach(max([layer, *(min(layers, default=0) for layers in users)]), given)
 
     def _reach(self, layer: int, given: list[Any]) -> None:
-        if self._draws is not None and not self.tape.is_replaying:
+        if self.tape.is_replaying:
+            return
+        if self._draws is not None:
             self._draws.end()
-        layer = max(layer, self.tape.layer)
-        if self.tape.is_replaying or layer <= self._layer:
+        if (layer := max(layer, self.tape.layer)) <= self._layer:
             return
         if layer >= self._layers.stop:
             sent = self.tape.carried(layer, self._layers.stop, given, self.wants_outputs)
@@ -196,11 +191,7 @@ class Run(TorchFunctionMode):
     # Modules and autograd Functions.
 
     def _module(self, path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        is_opaque = path in self._plan.opaque and path not in self._plan.hooked
-        return self._take_call(path, call, args, kwargs, is_opaque)
-
-    def _forward(self, path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return call(*args, **kwargs) if self._depth else self._opaque(path, call, args, kwargs)
+        return self._take_call(path, call, args, kwargs, path in self._plan.opaque)
 
     def _function(self, name: str, apply: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if self._depth:
@@ -216,8 +207,8 @@ class Run(TorchFunctionMode):
             return call(*args, **kwargs)
         block = None
         if self._plan.members is None and path in self._plan.blocks:
-            block = path, self._block_calls[path]
-            self._block_calls[path] += 1
+            block = path, self._block_calls.get(path, 0)
+            self._block_calls[path] = block[1] + 1
             if self.tape.is_replaying:
                 self._begin_block(block, [])
             else:
@@ -232,19 +223,24 @@ class Run(TorchFunctionMode):
         self._is_past_blocks |= block == self._plan.final
 
     def _opaque(self, path: str, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        if self.tape.is_replaying:
+            while self._hooks and (hook := self._hooks.get(label := self.tape.next_label)):
+                hook(*self._replay(label, (args, kwargs)))
+            return self._replay(path, (args, kwargs))
         given = leaves_of((args, kwargs))
         was_popped = interception.pop_mode(self)
         self._depth += 1
         try:
-            if self.tape.is_replaying:
-                return self._replay(path, given)
             self._before_call(given, self._plan.calls.get(path, ()))
             for one in given:
                 if isinstance(one, Blank) and not one.is_state:
                     one.refuse()
                 if isinstance(one, Tensor) and not self._is_state(one):
                     self.tape.knows(one)
-            before = interception.set_compiler(self._compiler)
+            self._given = given
+            before = interception.set_compiler(
+                self._compiler if path in self._plan.compiled else None
+            )
             try:
                 result = call(*args, **kwargs)
             finally:
@@ -254,7 +250,7 @@ class Run(TorchFunctionMode):
                 self._record(path, given, result, [])
             return result
         finally:
-            self._depth -= 1
+            self._depth, self._given = self._depth - 1, None
             if was_popped:
                 interception.push_mode(self)
 
@@ -268,9 +264,13 @@ class Run(TorchFunctionMode):
         if label not in operations.PROPERTIES:
             self._resume()
 
-    def _replay(self, label: str, given: list[Any]) -> Any:
-        result = self.tape.replay(label, given)
-        if label not in operations.PROPERTIES:
+    def _replay(self, label: str, arguments: Any) -> Any:
+        self._depth += 1
+        try:
+            result = self.tape.replay(label, arguments)
+        finally:
+            self._depth -= 1
+        if self._draws is not None and label not in operations.PROPERTIES:
             self._resume()
         return result
 
@@ -291,43 +291,30 @@ class Run(TorchFunctionMode):
         finally:
             self._depth -= 1
 
-    # Taking the modules' calls, and giving them back.
+    # Hooks.
 
-    @contextlib.contextmanager
-    def _gates(self) -> Iterator[None]:
-        plan, undo = self._plan, []
-
-        def put(table: dict[Any, Any], key: Any, call: Any, *given: Any) -> None:
-            undo.append((table, key, table.get(key, _NOT_SET)))
-            table[key] = functools.partial(call, *given)
-
+    def _shared_hook(self, label: str, hook: Callable[..., Any], module: Any, *given: Any) -> Any:
+        """Tape a hook inside an opaque module, so that what it gathers is there on later stages."""
+        if not self._records or self._given is None:
+            return hook(module, *given)
+        given = replaced(given, self._no_state)
+        self._record(label, self._given, given, [])
+        inside, self._depth, self._given = (self._depth, self._given), 0, None
         try:
-            for path, module in self._tree.gated:
-                if path in plan.hooked:
-                    put(vars(module), "forward", self._forward, path, module.forward)
-                is_whole = path in plan.opaque and path not in plan.hooked
-                call = modules.usual_call(module) if is_whole else modules.eager_call(module)
-                put(vars(module), modules.CALL, self._module, path, call)
-            for path, owner in (("", None), *self._tree.open):
-                for is_after, table in enumerate(modules.forward_hook_tables(owner)):
-                    for key in [key for key in table if key not in self._tree.hooks]:
-                        is_shared = owner is None or path in plan.outer
-                        put(table, key, self._local_hook, table[key], is_after, is_shared)
-            yield
+            with self:
+                result = hook(module, *given)
+            self._reach(0, [])
         finally:
-            for table, key, old in reversed(undo):
-                if old is _NOT_SET:
-                    table.pop(key, None)
-                elif key in table:  # a hook may remove itself
-                    table[key] = old
+            self._depth, self._given = inside
+        return result
 
     def _local_hook(
-        self, hook: Callable[..., Any], is_after: bool, is_shared: bool, *given: Any
+        self, hook: Callable[..., Any], is_after: bool, is_outer: bool, *given: Any
     ) -> Any:
         """Run a hook that other ranks may lack, such as FSDP's, as if it were not there."""
         if self._depth:
             return hook(*given)
-        if self.tape.is_replaying and not is_shared:
+        if self.tape.is_replaying and not is_outer:
             return None
         with self._off_the_tape():
             result = hook(*given)

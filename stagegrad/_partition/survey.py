@@ -16,6 +16,7 @@ from stagegrad._partition.plan import BlockCall, Plan, TensorName, Use
 from stagegrad._partition.replay import Args, Kwargs
 from stagegrad._partition.stashes import Stashes
 from stagegrad._partition.trial import Trial, TrialRun
+from stagegrad._torch.modules import forward_hook_tables
 from stagegrad._torch.tensors import base_of
 
 # A moment is twice the number of blocks that have begun, plus one once the last has returned.
@@ -28,6 +29,7 @@ class _Call:
 
     path: str
     given: set[int]  # the ids of its tensors
+    has_hooks: bool
     has_ended: bool = False
 
 
@@ -39,6 +41,7 @@ class Life:
     homes: list[_Call]  # the calls in which it was made, and which have not returned it
     reach: int  # the last block that it was made in, or handed on to
     born: Moment
+    hooked: str | None  # the innermost module with hooks in which it was made
     read: Moment = -1
     written: Moment = -1
     is_output: bool = False
@@ -68,6 +71,7 @@ class Survey(TrialRun):
         self.bare: set[Moment] = set()  # when a call that is no module's has to be taped
         self.value_reads: set[Moment] = set()
         self.leaky: set[str] = set()
+        self.hooked: set[str] = set()  # the modules through whose hooks a tensor may have leaked
         self.changed: set[str] = set()  # the modules whose attributes were
         self.strangers: dict[int, Tensor] = {}  # from elsewhere, and in need of a gradient
         self.is_chain = True
@@ -148,7 +152,8 @@ class Survey(TrialRun):
 
     def _watched(self, path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.calls[path].add(self._now)
-        self._stack.append(record := _Call(path, set(map(id, tensors_of(args, kwargs)))))
+        has_hooks = any(forward_hook_tables(self._trial.modules[path]))
+        self._stack.append(record := _Call(path, set(map(id, tensors_of(args, kwargs))), has_hooks))
         try:
             result = call(*args, **kwargs)
         finally:
@@ -194,10 +199,12 @@ class Survey(TrialRun):
         if life is None or not life.is_tracked:
             life = self._born(tensor, True)
         life.names.append(name)
+        life.homes.clear()  # what is on the tape has not escaped it
         return Use(0, 0, False)
 
     def _born(self, tensor: Tensor, is_tracked: bool) -> Life:
-        life = Life(is_tracked, list(self._stack), len(self.blocks), self._now)
+        hooked = next((call.path for call in reversed(self._stack) if call.has_hooks), None)
+        life = Life(is_tracked, list(self._stack), len(self.blocks), self._now, hooked)
         self._lives[tensor] = life
         if is_tracked:
             self.lives.append(life)
@@ -223,7 +230,11 @@ class Survey(TrialRun):
 
     def _look_at(self, life: Life) -> None:
         if life.is_tracked:
-            self.leaky.update(call.path for call in life.homes if call.has_ended)
+            if homes := {call.path for call in life.homes if call.has_ended}:
+                self.leaky |= homes
+                self.hooked.update(
+                    [life.hooked] if life.hooked and homes & self._plan.opaque else ()
+                )
             self.is_chain &= life.reach == len(self.blocks)
 
     def _observe(self, name: str, args: Args, kwargs: Kwargs, result: Any) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from stagegrad._partition.blanks import ANOTHER_PATH, Blank, CutError
 from stagegrad._partition.calls import Carried
-from stagegrad._partition.notes import name_of_dtype
+from stagegrad._partition.notes import leaves_of, name_of_dtype
 from stagegrad._partition.plan import Plan, Use
 from stagegrad._torch.tensors import base_of
 
@@ -20,7 +20,12 @@ MARK = "_stagegrad_slot"  # on each tensor of a tape: the tape's serial number, 
 _CPU = torch.device("cpu")
 _EMPTY = "[0,[],[],[],{}]"
 _serials = itertools.count()
-_parsed = functools.lru_cache(maxsize=64)(json.loads)  # notes repeat from step to step
+
+
+@functools.lru_cache(maxsize=32)
+def _parsed(note: str, device: torch.device) -> tuple[Any, dict[int, Blank]]:
+    """Return a note's contents, and room for its blanks. Notes repeat from step to step."""
+    return json.loads(note), {}
 
 
 def _as_sent(tensor: Tensor) -> Any:
@@ -33,7 +38,8 @@ class Tape:
 
     def __init__(self, plan: Plan, received: Carried | None) -> None:
         self._plan, self.serial = plan, next(_serials)
-        layer, entries, forms, sent, states = _parsed(received.note if received else _EMPTY)
+        contents, self._blanks = _parsed(received.note if received else _EMPTY, plan.device)
+        layer, entries, forms, sent, states = contents
         self.random_states: dict[str, list[Any]] = dict(states)
         self.layer: int = layer  # at which the previous stage has left
         self._entries: list[Any] = list(entries)  # label, result, and the tensors taken over
@@ -51,10 +57,16 @@ class Tape:
         """How many calls have been replayed or recorded."""
         return self._played if self.is_replaying else len(self._entries)
 
+    @property
+    def next_label(self) -> str:
+        """The call that is to be replayed next."""
+        label: str = self._entries[self._played][0]
+        return label
+
     def slot_of(self, tensor: Tensor) -> int | None:
         """Return a tensor's slot, if it has one here."""
-        serial, slot = getattr(tensor, MARK, (None, None))
-        return slot if serial == self.serial else None
+        mark = getattr(tensor, MARK, None)
+        return mark[1] if mark is not None and mark[0] == self.serial else None
 
     def knows(self, tensor: Tensor) -> bool:
         """Whether a tensor is on this tape. One that is on another is refused."""
@@ -108,7 +120,7 @@ class Tape:
                 taken.append((next(n for n, one in enumerate(given) if one is tensor), slot))
         self._entries.append((label, self._plan.codec.encode(result, number), taken))
 
-    def replay(self, label: str, given: list[Any]) -> Any:
+    def replay(self, label: str, arguments: Any) -> Any:
         """Return the next call's result, with blanks for the tensors that were not sent."""
         expected, code, taken = self._entries[self._played]
         if label != expected:
@@ -120,16 +132,16 @@ class Tape:
         self._played += 1
         self.is_replaying = self._played < self._recorded
         for place, slot in taken:
-            tensor, self._has_taken_over = self.assign(base_of(given[place]), slot), True
+            tensor = self.assign(base_of(leaves_of(arguments)[place]), slot)
+            self._has_taken_over = True
             if (value := self._received.pop(slot, None)) is not None:
                 with _as_sent(value):
                     tensor.copy_(value)
+        if type(code) is int and code >= 0:
+            return self._tensor_in(code, label)
 
         def numbered(slot: int) -> Any:
-            if slot < 0:
-                return given[-1 - slot]
-            known = self._tensors[slot]() if slot in self._tensors else None
-            return self.assign(self._made(slot, label), slot) if known is None else known
+            return leaves_of(arguments)[-1 - slot] if slot < 0 else self._tensor_in(slot, label)
 
         return self._plan.codec.decode(code, numbered)
 
@@ -148,9 +160,8 @@ class Tape:
         tensors, sent = [], []
         for slot, use in self._uses.items():
             read = self._plan.count if outputs and use.is_output else use.read
-            if (read >= cut or slot in passed) and (tensor := self._tensors[slot]()) is not None:
-                if isinstance(tensor, Blank):
-                    tensor.refuse()
+            is_needed = (read >= cut or slot in passed) and slot in self._tensors
+            if is_needed and (tensor := self._tensors[slot]()) is not None:
                 with _as_sent(tensor):
                     tensors.append(tensor.to(self._plan.device))
                 sent.append((slot, read, use.written))
@@ -163,12 +174,17 @@ class Tape:
         self.assign(tensor, len(self._forms) - 1)
         return len(self._forms) - 1
 
-    def _made(self, slot: int, label: str) -> Tensor:
-        shape, dtype, is_on_host = self._forms[slot]
-        device = _CPU if is_on_host else self._plan.device
-        if (tensor := self._received.get(slot)) is None:
-            return Blank.make(label, shape, getattr(torch, dtype), device)
-        with _as_sent(tensor):
-            tensor = tensor.to(device, copy=self._uses[slot].written >= self.layer)
-        self._received[slot] = tensor  # which keeps it alive, to be passed on
-        return tensor
+    def _tensor_in(self, slot: int, label: str) -> Tensor:
+        if slot in self._tensors and (known := self._tensors[slot]()) is not None:
+            return known
+        if (tensor := self._received.get(slot)) is not None:
+            device = _CPU if self._forms[slot][2] else self._plan.device
+            with _as_sent(tensor):
+                tensor = tensor.to(device, copy=self._uses[slot].written >= self.layer)
+            self._received[slot] = tensor  # which keeps it alive, to be passed on
+            return self.assign(tensor, slot)
+        if (blank := self._blanks.get(slot)) is None:
+            shape, dtype, is_on_host = self._forms[slot]
+            device = _CPU if is_on_host else self._plan.device
+            blank = self._blanks[slot] = Blank.make(label, shape, getattr(torch, dtype), device)
+        return self.assign(blank, slot, is_sent=False)

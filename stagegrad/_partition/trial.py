@@ -16,9 +16,10 @@ from torch.overrides import TorchFunctionMode
 from stagegrad._partition import operations
 from stagegrad._partition.blanks import Blank
 from stagegrad._partition.calls import Carried, Task
+from stagegrad._partition.gates import Tree
 from stagegrad._partition.notes import leaves_of, replaced
 from stagegrad._partition.plan import Plan
-from stagegrad._partition.replay import Args, Kwargs, Run, Tree
+from stagegrad._partition.replay import Args, Kwargs, Run
 from stagegrad._partition.sandbox import Sandbox, seed_torch, stand_in_for
 from stagegrad._partition.skeleton import Copies, Skeleton, joined, own_tensors
 from stagegrad._partition.stashes import Stashes
@@ -143,8 +144,8 @@ class Trial(TorchFunctionMode):
     def tree(self, plan: Plan, gated: list[str] | None = None) -> Tree:
         """Return the modules, for a run."""
         paths = sorted(plan.blocks | plan.opaque) if gated is None else gated
-        named = [(path, self.modules[path]) for path in paths]
-        return Tree(self.modules[""], named, [], self.skeleton.hooks)
+        named, hooked = ([(k, self.modules[k]) for k in some] for some in (paths, plan.hooked))
+        return Tree(self.modules[""], named, hooked, [], self.skeleton.hooks)
 
     def _let_go(self) -> None:
         """Free the tensors now, and not when Python next collects cycles."""
@@ -253,14 +254,9 @@ class TrialRun(Run):
     def _take_call(
         self, path: str, call: Callable[..., Any], args: Args, kwargs: Kwargs, is_opaque: bool
     ) -> Any:
-        if is_opaque or path in self._plan.opaque:
-            call = functools.partial(self._filled, path, call)
+        if is_opaque:
+            call = functools.partial(self._trial.filled, path, call)
         return super()._take_call(path, call, args, kwargs, is_opaque)
-
-    def _filled(self, path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.tape.is_replaying:
-            return call(*args, **kwargs)
-        return self._trial.filled(path, call, *args, **kwargs)
 
     def _finish(self, output: Any) -> Any:
         self.output = output
