@@ -18,11 +18,16 @@ from stagegrad._torch.modules import has_call_hooks, initialise
 
 
 def cut_model(
-    model: nn.Module, example: Task, device: torch.device, cut_at: Iterable[str] | None = None
+    model: nn.Module,
+    example: Task,
+    device: torch.device,
+    cut_at: Iterable[str] | None = None,
+    planned: int | None = None,
 ) -> "Layers":
     """Return a model's layers, or raise a ValueError that names the cause and the way out.
 
     `cut_at` names the modules before which a layer begins, in place of the repeated blocks.
+    `planned` is the number of layers in a given schedule, which may leave a vision tower uncut.
     """
     check_can_stand_in(model, "The model")
     if cut_at is not None:
@@ -36,7 +41,7 @@ def cut_model(
             raise ValueError(f"cut_at names {found}")
     elif isinstance(model, nn.Sequential) and not len(model):
         raise ValueError("The nn.Sequential is empty")
-    return Layers(model, example, device, cut_at)
+    return Layers(model, example, device, cut_at, planned)
 
 
 class _Kind(NamedTuple):
@@ -58,12 +63,20 @@ class Layers:
     """
 
     def __init__(
-        self, model: nn.Module, example: Task, device: torch.device, cut_at: Sequence[str] | None
+        self,
+        model: nn.Module,
+        example: Task,
+        device: torch.device,
+        cut_at: Sequence[str] | None,
+        planned: int | None,
     ) -> None:
         self._originals = dict(model.named_modules())  # until the parts are taken
         self._skeleton = Skeleton(model, device)
         self._planner = Planner(self._skeleton, cut_at)
-        self._first = self._plan = self._planner.plan(example)
+        plan = self._planner.plan(example)
+        if planned not in (None, plan.count) and self._planner.narrow(plan, planned):
+            plan = self._planner.plan(example)
+        self._first = self._plan = plan
         self._plans = {self._kind(example, True): self._plan}
         self._plan.is_exact = True
         self._has_parts = False

@@ -54,14 +54,13 @@ class Planner:
         root = skeleton.modules[""]
         self._is_sequential, self._members = is_plain_sequential(root), None
         if cut_at is not None:
-            self._lists = [[skeleton.first[name]] for name in cut_at]
+            lists = [[skeleton.first[name]] for name in cut_at]
         elif self._is_sequential:
             self._members = [skeleton.first[name] for name in tables.child_table(root)]
-            self._lists = [self._members]
+            lists = [self._members]
         else:
-            self._lists = [[*dict.fromkeys(map(skeleton.path_of, one))] for one in find_lists(root)]
-        self._blocks = frozenset(path for one in self._lists for path in one)
-        self._outer = frozenset({"", *self._around(self._blocks)})
+            lists = [[*dict.fromkeys(map(skeleton.path_of, one))] for one in find_lists(root)]
+        self._take(lists)
 
     def plan(self, task: Task, known: Plan | None = None) -> Plan:
         """Return a plan, which has the layers of `known` if that is given."""
@@ -87,6 +86,20 @@ class Planner:
                 if (problem := self._problem(plan, task, expected)) is None:
                     return plan
         raise self._refusal(problem or first)
+
+    def narrow(self, plan: Plan, count: int | None) -> bool:
+        """Cut only the last list of blocks that makes `count` layers, and say if there is one."""
+        lists = [
+            one for one in self._lists if len(one) + 2 == count and (one[0], 0) in plan.numbers
+        ]
+        if lists and plan.final is not None:
+            self._take([max(lists, key=lambda one: plan.numbers[one[0], 0])])
+        return bool(lists) and plan.final is not None
+
+    def _take(self, lists: list[list[str]]) -> None:
+        self._lists = lists
+        self._blocks = frozenset(path for one in lists for path in one)
+        self._outer = frozenset({"", *self._around(self._blocks)})
 
     def _refusal(self, cause: object) -> ValueError:
         return ValueError(

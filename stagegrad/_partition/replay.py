@@ -10,9 +10,9 @@ tensor is either one that was received or a blank, which raises if it is read. A
 starts where the tape ends.
 
 A module from which nothing escapes but its result is opaque. It is one entry of the tape, and runs
-as it would uncut, with no function mode. It stays opaque if tensors escape only through hooks: those
-are taped and replayed by themselves. Where the modules do all the work that is taped, as in most
-language models, there is no mode at all.
+as it would uncut, with no function mode. It stays opaque if tensors escape only through hooks,
+which are taped and replayed by themselves. Where the modules do all the work that is taped, as in
+most language models, there is no mode at all.
 """
 
 import contextlib
@@ -194,7 +194,11 @@ class Run(TorchFunctionMode):
         return self._take_call(path, call, args, kwargs, path in self._plan.opaque)
 
     def _function(self, name: str, apply: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        if self._depth:
+        given = () if self._depth else leaves_of((args, kwargs))
+        # A function among the arguments may read weights.
+        if not any(
+            self._is_tracked(one) if isinstance(one, Tensor) else callable(one) for one in given
+        ):
             return apply(*args, **kwargs)
         # A reentrant checkpoint has no graph inside, so the cut has to go around it.
         path = block_behind(args[0], self._tree.gated, self._plan.blocks) if args else None

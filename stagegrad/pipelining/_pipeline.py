@@ -94,6 +94,7 @@ class Pipeline(Weights):
 
         with everyone.together():
             options: dict[str, Any] = {"loss_fn": loss_fn, "count": count, "cut_at": cut_at}
+            options["planned"] = schedule and schedule.stages[-1][-1] + 1
             studied, example = study(
                 model, batch, peers.device, microbatches=settings.microbatches, **options
             )

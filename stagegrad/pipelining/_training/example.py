@@ -39,6 +39,7 @@ def study(
     count: Callable[[Any, Any], Any] | None,
     microbatches: int,
     cut_at: Any,
+    planned: int | None,
 ) -> tuple[Model, Example]:
     """Return what the first reading of the example gives under which the model runs.
 
@@ -60,7 +61,7 @@ def study(
     def attempt(divider: Divider) -> tuple[Model, Example]:
         parts, _ = divider.split(batch)
         largest = max(parts, key=Batch.size)
-        layers = cut_model(model, task_of(largest), device, cut_at)
+        layers = cut_model(model, task_of(largest), device, cut_at, planned)
         weighing = Weighing(
             layers,
             list(map(task_of, parts)),
