@@ -151,7 +151,7 @@ def _parser() -> argparse.ArgumentParser:
 def _estimate(options: argparse.Namespace) -> int:
     try:
         _install.load_core()
-        from stagegrad.schedules._estimating.report import estimate
+        from stagegrad.schedules.estimate import estimate
 
         for line in estimate(options):
             print(line)

@@ -1,0 +1,9 @@
+from typing_extensions import disjoint_base
+
+from stagegrad.schedules._search.chain import Chain
+
+@disjoint_base
+class Peaks:
+    def __init__(self, chain: Chain) -> None: ...
+
+__test__: dict[str, str]
