@@ -238,6 +238,26 @@ def test_from_pretrained_to_pretrained(kind):
         torch.testing.assert_close(state, {} if dist.get_rank() else dict(loaded.state_dict()))
 
 
+@on_ranks(2)
+def test_a_classifier_with_a_new_head():
+    sizes = {"hidden_size": 12, "intermediate_size": 8, "num_hidden_layers": 2}
+    config = transformers.BertConfig(vocab_size=VOCABULARY, num_labels=3, **sizes)
+    source, rows = transformers.BertForMaskedLM(config), {"input_ids": X, "labels": Y[:, 0] % 3}
+    model = on_meta(transformers.BertForSequenceClassification, config).eval()
+    pipeline = Pipeline(model, rows, schedule=one_layer_each(4, 2))
+    with SharedFolder() as folder:
+        once(source.save_pretrained, folder)
+        assert "classifier.weight" in pipeline.load_pretrained(folder).missing_keys
+        with pytest.raises(RuntimeError, match=r"No load has reached .*classifier\.weight"):
+            pipeline.step(rows)
+        pipeline.mark_new("classifier", "bert.pooler")
+        loss = pipeline.step(rows)
+        pipeline.save_pretrained(folder)
+        loaded = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    torch.testing.assert_close(loaded(**rows).loss.detach(), loss)
+    torch.testing.assert_close(loaded.bert.encoder.state_dict(), source.bert.encoder.state_dict())
+
+
 def test_a_bin_file_of_another_dtype_with_a_generation_config(tmp_path):
     source, model = tied().bfloat16(), on_meta(tied)
     torch.save(source.state_dict(), tmp_path / "pytorch_model.bin")
