@@ -26,7 +26,7 @@ FOLDERS = ["stagegrad", "_build", "tests", "bench", "examples"]
 FILES = ["setup.py", "pyproject.toml", "README.md", "LICENSE"]
 NEEDS = ["torch", "setuptools", "Cython", "numpy", "pytest", "hypothesis"]
 # Sections of bench.compare, the most telling first.
-BENCHMARKS = ["speed", "fuse", "memory", "compiled", "functions"]
+BENCHMARKS = ["device", "speed", "fuse", "memory", "compiled", "functions"]
 BENCHMARKS += ["step", "pipeline", "holding", "peers"]
 STEPS = ["tests", *BENCHMARKS]
 TESTS_SHARE = 0.6  # of the time that is left, so that a test that hangs leaves some

@@ -1,6 +1,6 @@
 """What a stage's part of a model is given, and what it hands to the next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -21,6 +21,7 @@ class Task(NamedTuple):
     target: Any
     finish: Callable[[Any, Any], Any]  # the loss, or what `predict` keeps; part of the last layer
     enter: Callable[[int], None] = _nothing  # told the number of each layer that is about to run
+    host_copies: Sequence[tuple[Tensor, Tensor]] | None = None  # of inputs, on an accelerator
 
 
 class Carried(NamedTuple):

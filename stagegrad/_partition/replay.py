@@ -29,6 +29,7 @@ from stagegrad._partition.blocks import block_behind
 from stagegrad._partition.calls import Carried, Task
 from stagegrad._partition.draws import Draws
 from stagegrad._partition.gates import Gates, Tree
+from stagegrad._partition.host_values import HostValues
 from stagegrad._partition.notes import leaves_of, replaced, tensors_of
 from stagegrad._partition.plan import BlockCall, Plan, TensorName, Use
 from stagegrad._partition.signatures import call_layer
@@ -63,6 +64,7 @@ class Run(TorchFunctionMode):
         self._compiler: Any = None
         self._given: list[Any] | None = None  # the arguments of the opaque call that is running
         self._hooks: dict[str, Callable[..., Any]] = {}
+        self._host = None if task.host_copies is None else HostValues(task.host_copies)
         self._draws = Draws(self.tape.random_states) if plan.draws else None
 
     def run(self, has_mode: bool = True, compiler: Any = None) -> Any:
@@ -80,7 +82,8 @@ class Run(TorchFunctionMode):
                 if self._received is None:
                     self._reach(0, [])
                 self._resume()
-                with self if has_mode else contextlib.nullcontext():
+                no_mode = contextlib.nullcontext()
+                with self._host or no_mode, self if has_mode else no_mode:
                     output = self._call_model()
                 self._reach(self._plan.count - 1, leaves_of([output]))
                 if self.tape.is_replaying:
@@ -232,7 +235,7 @@ class Run(TorchFunctionMode):
                 hook(*self._replay(label, (args, kwargs)))
             return self._replay(path, (args, kwargs))
         given = leaves_of((args, kwargs))
-        was_popped = interception.pop_mode(self)
+        popped = [mode for mode in (self, self._host) if mode and interception.pop_mode(mode)]
         self._depth += 1
         try:
             self._before_call(given, self._plan.calls.get(path, ()))
@@ -255,8 +258,8 @@ class Run(TorchFunctionMode):
             return result
         finally:
             self._depth, self._given = self._depth - 1, None
-            if was_popped:
-                interception.push_mode(self)
+            for mode in reversed(popped):
+                interception.push_mode(mode)
 
     def _record(self, label: str, given: list[Any], result: Any, written: list[Tensor]) -> None:
         earlier = self._labels[label] = self._labels.get(label, -1) + 1

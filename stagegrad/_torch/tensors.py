@@ -17,6 +17,7 @@ __all__ = [
     "buffer_table",
     "dense_parts",
     "storage_id",
+    "swap_values",
     "tree_flatten",
     "tree_leaves",
     "tree_map",
@@ -39,6 +40,11 @@ def base_of(tensor: Tensor) -> Tensor:
 def storage_id(storage: torch.UntypedStorage) -> int:
     """Return a number that no other live storage has, even on the meta device."""
     return int(storage._cdata)
+
+
+def swap_values(first: Tensor, second: Tensor) -> None:
+    """Exchange what two tensors are. `torch.utils.swap_tensors` refuses weak references."""
+    torch._C._swap_tensor_impl(first, second)
 
 
 def buffer_table(module: Module) -> dict[str, Tensor | None]:

@@ -198,6 +198,16 @@ def test_ranks_that_both_send_first_deadlock_unless_they_batch(device):
     assert kinds_of(simulator.take_message_faults(group)) == {"deadlock"}
 
 
+@on_simulator(ranks=2)
+def test_a_shared_device_and_the_dtypes_that_nccl_lacks_are_refused(device):
+    group = dist.new_group(backend=simulator.BACKEND)
+    with pytest.raises(RuntimeError, match="two ranks are on one device"):
+        dist.all_reduce(torch.ones(1, device=f"{device}:0"), group=group)
+    group = dist.new_group(backend=simulator.BACKEND)
+    with pytest.raises(TypeError, match="NCCL has no Short"):
+        dist.all_reduce(torch.ones(1, dtype=torch.int16, device=device), group=group)
+
+
 def test_a_message_must_fill_its_buffer():
     assert not faults_in([[1, 1, True, 8], [1, 0, False, 8]])
     assert kinds_of(faults_in([[1, 1, True, 8], [1, 0, False, 16]])) == {"message"}

@@ -10,6 +10,7 @@ import functools
 import gc
 import importlib
 import os
+import warnings
 
 import pytest
 import torch
@@ -36,6 +37,7 @@ def _open(device):
     pipelining.schedules._batch_p2p = ranks.GLOO_TRANSPORT  # both devices send raw memory anyway
     if device == SIMULATED:
         simulator.load()
+        torch.accelerator.set_device_index(dist.get_rank())
     else:
         os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a rank may start no processes
@@ -109,6 +111,22 @@ def synchronize(devices=None):
     """Wait for the devices of these numbers, or else for the current one."""
     for index in devices or [None]:
         backend().synchronize(index)
+
+
+def count_waits(work):
+    """Return how often the host waits for the device during `work()`."""
+    if backend() is not torch.cuda:
+        before = simulator.host_waits()
+        work()
+        return simulator.host_waits() - before
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            work()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(one.message) for one in caught)
 
 
 def stall():

@@ -30,7 +30,7 @@ def form_of(batch: Batch) -> tuple[Any, ...]:
 
 
 def checksum(batch: Batch, device: torch.device) -> Tensor:
-    """Return a number that depends on values from all over each tensor, without waiting for it."""
+    """Return a number that depends on values from all over each tensor, all on the device."""
     total = torch.zeros((), dtype=torch.int64, device=device)
     for _, tensor in named_tensors(batch):
         if type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested:
@@ -38,7 +38,7 @@ def checksum(batch: Batch, device: torch.device) -> Tensor:
             steps = torch.arange(min(tensor.numel(), _SAMPLES), device=tensor.device) * _PRIME
             sample = tensor.detach().take(steps % max(1, tensor.numel())).view(torch.uint8)
             places = torch.arange(1, len(sample) + 1, device=tensor.device)
-            total = (31 * total + (sample * (places**3 % 1_000_003)).sum().to(device)) % _PRIME
+            total = (31 * total + (sample * (places**3 % 1_000_003)).sum()) % _PRIME
     return total
 
 
@@ -52,6 +52,19 @@ def on_device(batch: Batch, device: torch.device) -> Batch:
         return copies[tensor]
 
     return map_tensors(batch, moved)
+
+
+def host_copies(microbatch: Batch, given: Batch) -> list[tuple[Tensor, Tensor]]:
+    """Pair each integer tensor of a microbatch with a copy of it as it was `given`.
+
+    A copy from the device is complete once the host has next waited for it.
+    """
+    pairs = zip(named_tensors(microbatch), named_tensors(given), strict=True)
+    return [
+        (tensor, like.to("cpu", non_blocking=True))
+        for (_, tensor), (_, like) in pairs
+        if type(tensor) is Tensor and tensor.dim() <= 2 and not tensor.is_floating_point()
+    ]
 
 
 class InputGradients:

@@ -10,7 +10,7 @@ from stagegrad._partition.layers import Layers
 from stagegrad._partition.sandbox import random_state_kept, seed_torch
 from stagegrad._partition.skeleton import joined
 from stagegrad._torch.tensor_hooks import copy_hooks
-from stagegrad._torch.tensors import version_of
+from stagegrad._torch.tensors import swap_values, version_of
 from stagegrad.pipelining._training.storage.adapters import (
     initialise_adapter,
     original_names,
@@ -96,10 +96,7 @@ def _move(tensor: Tensor, device: torch.device) -> None:
     try:
         tensor.data = moved
     except RuntimeError:  # torch refuses that for an accelerator that comes as a plug-in
-        if isinstance(tensor, nn.Parameter):
-            moved = nn.Parameter(moved, tensor.requires_grad)
-        vars(moved).update(vars(tensor))
-        torch.utils.swap_tensors(tensor, moved)
+        swap_values(tensor, moved.detach().requires_grad_(tensor.requires_grad))
     tensor.grad = None if gradient is None else gradient.to(device)
 
 

@@ -24,6 +24,7 @@ from stagegrad.pipelining._training.inputs import (
     checksum,
     digest,
     form_of,
+    host_copies,
     on_device,
 )
 from stagegrad.pipelining._training.labels import Counter
@@ -83,6 +84,9 @@ class Steps:
             tasks = [model.caller.task(one, model.caller.loss_of) for one in inputs.microbatches]
             output = tasks[0]._replace(finish=lambda output, _: model.caller.result_of(output))
             model.layers.refresh(tasks[0] if has_loss else output, has_loss)
+            if peers.device.type != "cpu":
+                copies = map(host_copies, parts, model.divider.split(batch)[0])
+                tasks = [task._replace(host_copies=next(copies)) for task in tasks]
             forms = list(map(form_of, parts))
             with torch.no_grad():
                 forecast = model.weighing.forecast(parts, tasks, rows) if has_loss else numbers[5:]

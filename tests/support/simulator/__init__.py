@@ -2,7 +2,18 @@
 
 torch takes its accelerator paths on it: device threads, streams, events and a caching allocator's
 rules. Values come from the CPU's kernels. Once loaded it is the process's accelerator for good, so
-only the processes of `support.accelerators` load it. docs/accelerators.md says what it checks.
+only the processes of `support.accelerators` load it.
+
+Kernels run at once. Each stream carries a vector clock, which tells what must be over before its
+next kernel starts, so a missing wait is reported every time. It has no sparse tensors. It reports:
+
+- race: two kernels that nothing orders touch the same bytes, and one writes. A new block counts as
+  written by its last owner.
+- early free: a block is freed before its own stream, or one recorded on it, has waited for every
+  use, as in CUDACachingAllocator.cpp.
+- capture: work escapes a graph, a stream is left unjoined, or a wait crosses the graph's edge.
+- deadlock, message: sends and receives cannot pair up in the order in which they were posted, or
+  differ in size, as in ProcessGroupNCCL.cpp.
 """
 
 import contextlib
@@ -51,6 +62,11 @@ def _new_backend(store, rank, size, timeout):
 def take_faults():
     """Return what has gone wrong on this process's devices since the last call."""
     return _ops.take_faults()
+
+
+def host_waits():
+    """Return how often this process has waited for a device."""
+    return _ops.host_waits()
 
 
 def take_message_faults(group):

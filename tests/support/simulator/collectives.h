@@ -8,6 +8,7 @@
 //  - wait() only makes the current stream wait.
 //  - Messages match by their order, whatever their tags, and memory is copied
 //    as it lies, whatever the strides.
+//  - Some dtypes are refused, and so are two ranks on one device.
 //
 // gloo carries the bytes. No send blocks here, so each message is logged, and
 // messages.py works out whether the ranks would have waited for each other.
@@ -175,6 +176,10 @@ private:
   static Tensor memory_of(const Tensor& tensor) {
     TORCH_CHECK_VALUE(tensor.is_non_overlapping_and_dense(),
                       "a message must lie densely in memory");
+    for (auto lacking : {at::kShort, at::kUInt16, at::kUInt32, at::kUInt64}) {
+      TORCH_CHECK_TYPE(tensor.scalar_type() != lacking, "NCCL has no ",
+                       lacking);
+    }
     return on_host(tensor).as_strided({tensor.numel()}, {1});
   }
 
@@ -191,6 +196,20 @@ private:
     default:
       TORCH_CHECK(false, "this reduction is not simulated");
     }
+  }
+
+  // Only a collective has every rank at hand to compare with.
+  void refuse_shared_device() {
+    if (has_own_device_) {
+      return;
+    }
+    const Tensor all = at::empty({size_, 1}, at::kLong);
+    Tensors own{at::full({1}, device_->index(), at::kLong)};
+    std::vector<Tensors> rows{all.unbind()};
+    carrier_->allgather(rows, own)->wait();
+    TORCH_CHECK(all.eq(all.t()).sum().item<int64_t>() == size_,
+                "two ranks are on one device");
+    has_own_device_ = true;
   }
 
   Lane lane_for(int peer) {
@@ -212,6 +231,7 @@ private:
                      const Tensors& outputs, bool is_async,
                      const std::function<Tensor(const Tensor&)>& combine) {
     device_ = input.device();
+    refuse_shared_device();
     const Lane lane = is_async ? fork(kWholeGroup) : Streams::current(*device_);
     const Step step = the<Streams>().launch(lane, name);
     the<Memory>().use(input, Use::kRead, step, name);
@@ -258,6 +278,7 @@ private:
 
   const c10::intrusive_ptr<c10d::Backend> carrier_;
   std::optional<c10::Device> device_;
+  bool has_own_device_ = false;
   std::map<int, Lane> lanes_; // by peer
   std::vector<WorkPtr> sends_;
   std::map<Lane, std::deque<Receive>> receives_;

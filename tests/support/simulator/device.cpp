@@ -71,6 +71,7 @@ TORCH_LIBRARY(simulator, m) {
   c10::SetAllocator(kType, &the<Memory>());
   at::RegisterPrivateUse1HooksInterface(new Hooks());
   m.def("take_faults", take_faults);
+  m.def("host_waits", [] { return the<Streams>().host_waits; });
   m.def("sabotage", sabotage);
   m.def("add_backend", add_backend);
   m.def("take_messages", take_messages);

@@ -85,8 +85,13 @@ public:
   getDeviceStats(c10::DeviceIndex device) override {
     const auto held = lock();
     c10::CachingDeviceAllocator::DeviceStats stats;
-    stats.allocated_bytes[0] = allocated_[device];
+    stats.allocated_bytes[0] = stats.reserved_bytes[0] = allocated_[device];
     return stats;
+  }
+
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
+    const auto held = lock();
+    return {kCapacity - allocated_[device].current, kCapacity};
   }
 
   void resetPeakStats(c10::DeviceIndex device) override {
@@ -106,6 +111,7 @@ public:
   Sabotage records;
 
 private:
+  static constexpr size_t kCapacity = size_t{1} << 32;
   static constexpr std::align_val_t kAlignment{64};
 
   struct Access {

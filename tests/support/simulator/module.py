@@ -29,7 +29,7 @@ def _is_in_bad_fork():
 
 
 def device_count():
-    return 2
+    return 4
 
 
 def get_amp_supported_dtype():

@@ -15,7 +15,8 @@ public:
 
   static const at::Generator& default_for(c10::Device device) {
     static const auto* defaults = new std::array<at::Generator, kDevices>{
-        at::make_generator<Generator>(0), at::make_generator<Generator>(1)};
+        at::make_generator<Generator>(0), at::make_generator<Generator>(1),
+        at::make_generator<Generator>(2), at::make_generator<Generator>(3)};
     return (*defaults)[Streams::index_of(device)];
   }
 

@@ -20,7 +20,7 @@
 namespace simulator {
 
 constexpr auto kType = c10::DeviceType::PrivateUse1;
-constexpr int kDevices = 2;
+constexpr int kDevices = 4;
 
 // Guards all of the device's state. torch's engine has a thread per device.
 inline std::unique_lock<std::recursive_mutex> lock() {
@@ -103,7 +103,7 @@ public:
   }
 
   static inline thread_local c10::DeviceIndex current_device = 0;
-  static inline thread_local Lane current_lanes[kDevices] = {0, 1};
+  static inline thread_local Lane current_lanes[kDevices] = {0, 1, 2, 3};
 
   static c10::DeviceIndex index_of(c10::Device device) {
     TORCH_CHECK(device.index() < kDevices, "there is no device ", device);
@@ -170,7 +170,10 @@ public:
       Faults::report("capture: the host waits for stream ", event.lane);
     }
     host_.learn(event.clock);
+    ++host_waits;
   }
+
+  int64_t host_waits = 0;
 
   void synchronize_device(c10::DeviceIndex device) {
     const auto held = lock();
