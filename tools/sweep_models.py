@@ -32,13 +32,14 @@ _CPU_SECONDS = 40
 _OUTCOMES = "exact", "refused", "wrong", "failed", "not built"
 
 
-def _trained(model: Any, batch: dict[str, Any]) -> Any:
+def _trained(model: Any, batch: dict[str, Any], errors: list[Exception]) -> Any:
     """Return a copy of the model with a batch's gradients and loss, or None if it has none."""
     twin = copy.deepcopy(model)
     cuts.seed_everything()
     try:
         (loss := twin(**copy.deepcopy(batch)).loss).backward()
-    except Exception:
+    except Exception as error:
+        errors.append(error)
         return None
     gradients = [weight.grad for weight in twin.parameters() if weight.grad is not None]
     is_finite = all(one.isfinite().all() for one in (loss, *gradients))
@@ -57,18 +58,18 @@ def _difference(model: Any, loss: torch.Tensor, twin: Any, wanted: torch.Tensor)
 
 
 def _check(kind: str, pipe: Connection) -> tuple[str, str]:
-    task = architectures()[kind][0]
+    task, errors = architectures()[kind][0], list[Exception]()
     found = (
         (model, cases)
-        for model in models(kind)
+        for model in models(kind, errors)
         for cases in zip(batches(model, task, 12), batches(model, task, 9), strict=True)
-        if _trained(model, cases[0])
+        if _trained(model, cases[0], errors)
     )
     model, cases = next(found, (None, ({}, {})))
     if model is None:
-        return "not built", ""
+        return "not built", " | ".join(dict.fromkeys(repr(one)[:110] for one in errors))
     pipe.send(("failed", "it ran out of time, or crashed"))
-    expected = [(batch, one) for batch in cases if (one := _trained(model, batch))]
+    expected = [(batch, one) for batch in cases if (one := _trained(model, batch, errors))]
     try:
         layers = cut_model(model, cuts.task_of(**cases[0]), cuts.CPU)
         parts = cuts.parts_of(layers)
@@ -125,7 +126,7 @@ def main() -> int:
     for kind in options.kinds or list(known)[:: options.every]:
         outcome, remark = _outcome(kind)
         counts[known[kind][0], outcome] += 1
-        print(f"{kind:32} {known[kind][0]:21} {outcome:10} {remark[:240]}".strip(), flush=True)
+        print(f"{kind:32} {known[kind][0]:21} {outcome:10} {remark[:350]}".strip(), flush=True)
     print(f"\ntransformers {transformers.__version__}\n\n| Task | {' | '.join(_OUTCOMES)} |")
     for task in TASKS:
         print(f"| {task} | {' | '.join(str(counts[task, outcome]) for outcome in _OUTCOMES)} |")

@@ -77,7 +77,7 @@ def _shrunk(settings: dict[str, Any], only: str) -> dict[str, Any]:
     return found
 
 
-def models(kind: str) -> Iterator[Any]:
+def models(kind: str, errors: list[Exception]) -> Iterator[Any]:
     """Yield ever larger models of an architecture, since not every size can be changed alone."""
     model_class = getattr(transformers, architectures()[kind][1])
     for only in (".*", r"(?!.*(head|image|patch|rotary)).*", rf"{_LAYERS}|.*(vocab|experts).*"):
@@ -89,8 +89,8 @@ def models(kind: str) -> Iterator[Any]:
             if size <= _MOST_PARAMETERS:
                 torch.manual_seed(0)
                 yield model_class(config).train()
-        except Exception:
-            continue
+        except Exception as error:
+            errors.append(error)
 
 
 def batches(model: Any, task: str, length: int) -> Iterator[dict[str, Any]]:

@@ -6,12 +6,16 @@ import random
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support.cuts import CPU, task_of
 from support.orders import one_layer_each, random_schedule
+from support.own_models import MODELS, Block, tokens
 from support.ranks import WIDTH, batch, grid, mlp, on_ranks
 from support.replicas import Checkpointed
 from support.twins import assert_trains_alike, cross_entropy
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
+from stagegrad._partition.layers import cut_model
 from stagegrad.pipelining import Pipeline
 
 
@@ -122,3 +126,59 @@ def test_replicas_share_masks_only_if_they_share_the_batch():
     for shift in 0, 1:
         dist.all_gather_object(kept, pipeline.predict(x + shift * dist.get_rank()) != 0)
         assert torch.equal(*kept) != shift
+
+
+STEADY = sorted(MODELS.keys() - {"noise", "layer_drop", "python_s_and_numpy_s_random"})
+
+
+def train_own_model(name, seed, wrap=None, **options):
+    """Two microbatches of a model that is no chain, on a random cut and order."""
+    pairs = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        made = MODELS[name]()
+        pairs.append(made if isinstance(made, tuple) else (made, lambda loss, _: loss))
+    (model, loss_fn), (uncut, uncut_loss) = ((one.eval(), loss) for one, loss in pairs)
+    x = torch.cat([tokens(), tokens(seed=1)])
+    count = cut_model(model, task_of(x, finish=loss_fn), CPU).count
+    plan = random_schedule(seed, 2, count, 2)
+    options |= {"loss_fn": loss_fn, "count": lambda *_: 1, "schedule": plan, "wrap": wrap}
+    pipeline = Pipeline(model, x, **options)
+    for length in (5, 3):
+        want = sum(uncut_loss(uncut(rows), None) for rows in x[:, :length].chunk(2)) / 2
+        assert_trains_alike(pipeline, uncut, pipeline.step(x[:, :length]), want)
+
+
+@on_ranks(2)
+def test_models_that_are_no_chain():
+    for seed, name in enumerate(STEADY):
+        if name != "counter_in_a_buffer":  # two uncut calls in one graph would spoil it
+            train_own_model(name, seed)
+
+
+@on_ranks(4)
+def test_models_that_are_no_chain_under_fsdp():
+    def wrap(stage):
+        for block in [part for part in stage.modules() if isinstance(part, Block)]:
+            fully_shard(block, mesh=mesh["dp"])
+        return fully_shard(stage, mesh=mesh["dp"])
+
+    mesh = grid(2)
+    names = (
+        "terms_kept_on_blocks",
+        "terms_gathered_by_hooks",
+        "sequential_whose_loss_reads_a_weight",
+    )
+    for seed, name in enumerate(names):
+        train_own_model(name, seed, wrap, group=mesh.get_group("pp"))
+
+
+@on_ranks(2)
+def test_a_loss_s_own_weight_gets_its_gradient_on_every_rank():
+    model, (x, y) = nn.Sequential(mlp(), mlp()), batch(0)
+    head = nn.Linear(WIDTH, WIDTH)
+    uncut, uncut_head = copy.deepcopy((model, head))
+    options = {"loss_fn": lambda output, target: F.mse_loss(head(output), target), "target": y}
+    Pipeline(model, x, schedule=one_layer_each(2, 2), **options).step(x, y)
+    F.mse_loss(uncut_head(uncut(x)), y).backward()
+    torch.testing.assert_close(head.weight.grad, uncut_head.weight.grad)
