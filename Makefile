@@ -9,7 +9,7 @@ CLIENTS_BIN := $(abspath $(CLIENTS_VENV))/bin
 CYTHON_SOURCES := $(shell find stagegrad -name '*.pyx' -o -name '*.pxd')
 EXTENSION_SOURCES := setup.py pyproject.toml $(CYTHON_SOURCES) $(wildcard _build/*.py stagegrad/csrc/* stagegrad/csrc/*/*)
 
-.PHONY: build demo test test-full test-asan test-wheel test-matrix test-clients test-gpu lint bench compare clean
+.PHONY: build demo test test-full test-asan test-wheel test-matrix test-clients test-models test-gpu lint bench compare clean
 
 build: $(VENV)/.built
 
@@ -50,6 +50,9 @@ test-wheel: $(VENV)/.installed
 
 test-matrix: $(VENV)/.installed
 	$(BIN)/python tools/matrix.py
+
+test-models: build
+	$(BIN)/python tools/sweep_models.py
 
 # With the torch that is installed, so it makes no environment.
 test-gpu:

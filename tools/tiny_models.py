@@ -26,7 +26,7 @@ _SIZES = {
     r"\w*vocab_size\w*": WORDS,
     r"(\w+_)?hidden_(size|dim)|d_model|n_embd|(\w+_)?embed(ding)?_(dim|size)|dim|emb_dim": WIDTH,
     r"\w*(intermediate_size|ffn_dim|ffn_hidden_size)\w*|d_ff|dff|n_inner|d_inner|mlp_dim": WIDTH,
-    r"word_embed_proj_dim|projection_dim|lru_width|pooler_hidden_size|output_dim": WIDTH,
+    r"word_embed_proj_dim|projection_dim|lru_width|pooler_hidden_size|output_dim|out_hidden_size": WIDTH,
     r"(\w+_)?(attention_heads|num_heads|n_heads?|key_value_heads|kv_heads)": 2,
     r"(\w+_)?head_dim|d_kv|d_head|kv_channels|attention_head_size": 16,
     r"qk_(rope|nope)_head_dim|rotary_dim": 8,
@@ -38,6 +38,7 @@ _SIZES = {
     r"mamba_d_head|mamba_d_ssm": 16,
     r"num_kv_shared_layers": 2,
     r"max_position_embeddings|n_positions|max_seq_len": 128,
+    r"num_query_tokens|mm_tokens_per_image|image_seq_length": 4,
     r"image_size": SIDE,
     r"patch_size": 8,
 }
@@ -53,13 +54,17 @@ def architectures() -> dict[str, tuple[str, str]]:
     return found
 
 
-def _shrunk(settings: dict[str, Any], only: str) -> dict[str, Any]:
+def _shrunk(settings: dict[str, Any], only: str, is_causal: bool = False) -> dict[str, Any]:
     layers = {v for k, v in settings.items() if re.fullmatch(_LAYERS, k) and isinstance(v, int)}
     found: dict[str, Any] = {}
     for name, value in settings.items():
         sizes = [size for pattern, size in _SIZES.items() if re.fullmatch(pattern, name)]
         if name == "mrope_section":
-            value = [2, 3, 3]
+            value = [2, 3, 3] if settings.get("partial_rotary_factor", 1) == 1 else [2, 1, 1]
+        elif name == "head_dim" and value is None and only == ".*":
+            value = 16
+        elif name == "num_heads" and "expand" in settings:  # a state-space model's
+            value = 4
         elif isinstance(value, dict) and all(isinstance(key, str) for key in value):
             value = _shrunk(value, only)
         elif re.search(r"token_(id|index)$|^(bos|eos|pad|unk|mask)_index$", name):
@@ -71,19 +76,26 @@ def _shrunk(settings: dict[str, Any], only: str) -> dict[str, Any]:
             value = [*value[:3], value[-1]]
         elif type(value) is int and sizes and re.fullmatch(only, name):
             value = min(value, sizes[-1])
-        elif name in ("output_router_logits", "is_decoder") and only == ".*":
-            value = value or name == "output_router_logits"
+        elif name == "output_router_logits":
+            value = only == ".*"
+        elif name == "is_decoder":
+            value = value or is_causal
         found[name] = value
     return found
 
 
 def models(kind: str, errors: list[Exception]) -> Iterator[Any]:
     """Yield ever larger models of an architecture, since not every size can be changed alone."""
-    model_class = getattr(transformers, architectures()[kind][1])
+    task, class_name = architectures()[kind]
+    model_class = getattr(transformers, class_name)
     for only in (".*", r"(?!.*(head|image|patch|rotary)).*", rf"{_LAYERS}|.*(vocab|experts).*"):
         try:
-            settings = _shrunk(model_class.config_class().to_dict(), only)
+            settings = _shrunk(model_class.config_class().to_dict(), only, task == "causal")
             config = model_class.config_class.from_dict(settings)
+            for one in (config, *filter(None, map(vars(config).get, config.sub_configs))):
+                for name, token in {"decoder_start_token_id": 1, "pad_token_id": 0}.items():
+                    if getattr(one, name, None) is None:
+                        setattr(one, name, token)
             with torch.device("meta"):
                 size = sum(weight.numel() for weight in model_class(config).parameters())
             if size <= _MOST_PARAMETERS:
@@ -119,6 +131,8 @@ def batches(model: Any, task: str, length: int) -> Iterator[dict[str, Any]]:
             (1024, bins),
         )
         yield from ({model.main_input_name: torch.randn(2, *shape)} | labels for shape in shapes)
+        if "input_ids" in takes:
+            yield text
     else:
         yield text | ({"labels": classes} if task == "classification" else {})
 
@@ -136,6 +150,8 @@ def _with_images(config: Any, text: dict[str, Any], takes: Any) -> Iterator[dict
         }
     elif "image_sizes" in takes:
         images["image_sizes"] = torch.tensor([[side, side]] * 2)
+    if "qformer_input_ids" in takes:
+        images["qformer_input_ids"] = text["input_ids"]
     image_token = getattr(config, "image_token_id", None) or 0
     for pixels in (images["pixel_values"], images["pixel_values"][:, None]):
         for count in (4, 16, 1, 17):

@@ -44,6 +44,9 @@ def complete(plan: Plan, skeleton: Skeleton, survey: Survey, has_tail: bool) -> 
     plan.varies = not plan.is_chain or bool(layers_at(survey.value_reads) - {last})
     plan.captures, plan.clears = survey.captures, survey.clears
     plan.writes_inputs = survey.writes_inputs
+    plan.kept = [
+        (path, name) for path, name in survey.kept if path not in plan.open or plan.is_chain
+    ]
 
 
 _LayersAt = Callable[[Iterable[Moment]], set[int]]

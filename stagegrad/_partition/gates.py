@@ -47,6 +47,9 @@ class Gates:
         self._undo: list[tuple[dict[Any, Any], Any, Any]] = []
         self.hooks: dict[str, Callable[..., Any]] = {}  # the shared ones, bound to their modules
         for path, one in tree.gated:
+            if plan.by_forward and path in plan.blocks:
+                self._put(vars(one), "forward", functools.partial(module, path, one.forward))
+                continue
             call = modules.usual_call(one) if path in plan.compiled else modules.eager_call(one)
             self._put(vars(one), modules.CALL, functools.partial(module, path, call))
         for path, one in tree.hooked:

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from stagegrad._partition.blanks import ANOTHER_PATH
 from stagegrad._partition.calls import Task
 from stagegrad._partition.measured import measured_layers
 from stagegrad._partition.notes import replaced
 from stagegrad._partition.parts import Part
+from stagegrad._partition.plan import Plan
 from stagegrad._partition.planning import Planner
 from stagegrad._partition.sandbox import check_can_stand_in
 from stagegrad._partition.skeleton import Copies, Skeleton, hollow
@@ -79,7 +81,7 @@ class Layers:
         self._first = self._plan = plan
         self._plans = {self._kind(example, True): self._plan}
         self._plan.is_exact = True
-        self._has_parts = False
+        self._parts: list[range] = []
         self._followed = self._plan.replayed
         self.count, self.outside = self._plan.count, self._plan.outside
 
@@ -122,14 +124,8 @@ class Layers:
         self, layers: range, change: Callable[[Tensor], Tensor] = lambda tensor: tensor
     ) -> Part:
         """Return consecutive layers. `change` gives the tensor to use for one of the model's."""
-        for name in sorted(self._first.updated):
-            if 0 < len(self._first.users[name].intersection(layers)) < len(self._first.users[name]):
-                first, *_, last = sorted(self._first.users[name])
-                raise ValueError(
-                    f"{name} changes in the forward pass, and layers {first} and {last} both use "
-                    "it, so its copies on two stages would differ. Give each layer its own."
-                )
-        self._has_parts = True
+        self._check_state(self._first, layers)
+        self._parts.append(layers)
         self._skeleton.note_tensors()
         part = Part(self._skeleton, lambda: self._plan, layers, self._originals, change)
         own = part.whole & part.copies.made.keys()
@@ -148,7 +144,7 @@ class Layers:
         A task with options that no earlier one had, or the first in training mode, is tried out.
         """
         skeleton, outer = self._skeleton, self._first.outer
-        if (name := skeleton.replaced(outer)) is not None and self._has_parts:
+        if (name := skeleton.replaced(outer)) is not None and self._parts:
             raise RuntimeError(
                 f"The model's {name} has been added, removed or replaced since the pipeline was "
                 "built. Build the pipeline again."
@@ -167,7 +163,14 @@ class Layers:
         )
         if tried is None:
             skeleton.follow(skeleton.modules, outer)
-            self._plans[tried := kind] = plan = self._planner.plan(task, self._first)
+            plan = self._planner.plan(task, self._first)
+            for layers in self._parts:
+                self._check_state(plan, layers)
+            if not set(self.outside).issuperset(plan.outside):
+                raise ValueError(
+                    f"The loss trains a tensor that is not the model's. {ANOTHER_PATH}"
+                )
+            self._plans[tried := kind] = plan
             self._followed |= plan.replayed
         self._plan = self._plans[tried]
         self._plan.is_exact = tried == kind
@@ -177,6 +180,16 @@ class Layers:
         names = name.split(".")
         paths = (self._skeleton.first[".".join(names[:n])] for n in range(len(names), -1, -1))
         initialise(module, [self._originals[path] for path in paths])
+
+    def _check_state(self, plan: Plan, layers: range) -> None:
+        for name in sorted(plan.updated):
+            users = sorted(self._first.users[name])
+            if 0 < sum(layer in layers for layer in users) < len(users):
+                raise ValueError(
+                    f"{name} changes in the forward pass, and layers {users[0]} and {users[-1]} "
+                    "both have it, so its copies on two stages would differ. Give each layer its "
+                    "own, and build the pipeline in the mode that you train in."
+                )
 
     def _unsharded(self, name: str, blank: Tensor) -> Tensor:
         """Return a tensor as the model had it, or else its like on the meta device."""

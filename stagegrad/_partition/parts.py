@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from stagegrad._partition import chain
+from stagegrad._partition.blanks import Blank
 from stagegrad._partition.calls import Carried, Task
 from stagegrad._partition.gates import Tree
 from stagegrad._partition.notes import replaced, tensors_of
@@ -214,15 +215,16 @@ class Part:
         value = task.args[0] if received is None else chain.unpacked(plan, received)
         members = tuple((layer, self._keys[layer]) for layer in self.layers)
         value = module((value, task.kwargs), _Members(members, task.enter))
-        is_last = self.layers.stop == plan.count
-        return task.finish(value, task.target) if is_last else chain.packed(plan, value)
+        if self.layers.stop < plan.count:
+            return chain.packed(plan, value)
+        # If the loss starts to read what another stage has, it finds a blank.
+        with self._skeleton.lending(self._trees_for(plan)[1]):
+            return task.finish(value, task.target)
 
     def replay(self, received: Carried | None, task: Task, compiler: Any) -> Any:
         """Call the model, from within `Part.module`."""
         plan = self._plan()
-        if self._trees is None or self._trees[0] is not plan:
-            self._trees = plan, *self._find_trees(plan)
-        _, tree, lent = self._trees
+        tree, lent = self._trees_for(plan)
         self._link()
         if plan.state or plan.captures:
             known = self._skeleton.known_tensors() if plan.captures else ()
@@ -237,6 +239,16 @@ class Part:
                 undo.callback(stashes.restore, functools.partial(_is_of, run))
             return run.run(plan.needs_mode or not plan.is_exact, compiler)
 
+    def _trees_for(self, plan: Plan) -> tuple[Tree, dict[str, nn.Module]]:
+        """Return the modules for a run, and the copies that stand in for the user's meanwhile."""
+        if self._trees is None or self._trees[0] is not plan:
+            self._trees = plan, *self._find_trees(plan)
+            for path, name in plan.kept:  # a replay does not set these
+                if path in self.copies.made and path not in self.whole and path not in plan.outer:
+                    blank = Blank.make(joined(path, name), (), torch.float32, plan.device)
+                    vars(self.copies.made[path])[name] = blank
+        return self._trees[1:]
+
     def _find_trees(self, plan: Plan) -> tuple[Tree, dict[str, nn.Module]]:
         modules, gated, opened = self.copies.modules, {}, {}
         for name, path in self._skeleton.first.items():
@@ -248,7 +260,8 @@ class Part:
                     opened.update({called: path, modules[path]: path})
         gates, hosts = ([(path, one) for one, path in found.items()] for found in (gated, opened))
         hooked = [(path, modules[path]) for path in plan.hooked]
-        lent = plan.replayed | self._twins.keys() | self.whole
+        lent = plan.replayed | self._twins.keys() | self.whole | {path for path, _ in plan.kept}
+        lent -= {""} if plan.is_chain and plan.members is not None else set()
         copies = {k: modules[k] for k in lent if modules[k] is not self._skeleton.original(k)}
         return Tree(modules[""], gates, hooked, hosts, self._skeleton.hooks), copies
 

@@ -30,6 +30,7 @@ class Plan:
     members: list[str] | None  # its members, if they are the layers
     blocks: frozenset[str]
     outer: frozenset[str]  # the modules that have a block inside
+    by_forward: bool  # the model calls its blocks' `forward`, and not the blocks
     codec: Codec = dataclasses.field(default_factory=Codec)
 
     # How a stage runs. See Note [Record and replay].
@@ -57,6 +58,7 @@ class Plan:
     clears: bool = False  # tensors gather in a container that the end of the model empties
     draws: bool = False  # the replayed code draws from Python's or numpy's generator
     writes_inputs: bool = False
+    kept: list[tuple[str, str]] = dataclasses.field(default_factory=list)  # unread attributes
     outside: list[torch.Tensor] = dataclasses.field(default_factory=list)  # that the loss trains
 
     @property

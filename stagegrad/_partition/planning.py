@@ -61,6 +61,7 @@ class Planner:
         else:
             lists = [[*dict.fromkeys(map(skeleton.path_of, one))] for one in find_lists(root)]
         self._take(lists)
+        self._by_forward = False
 
     def plan(self, task: Task, known: Plan | None = None) -> Plan:
         """Return a plan, which has the layers of `known` if that is given."""
@@ -127,7 +128,14 @@ class Planner:
             elif path not in replayed:
                 replayed.add(path)
                 waiting += module.children()
-        plan = Plan(skeleton.device, self._is_sequential, self._members, self._blocks, self._outer)
+        plan = Plan(
+            skeleton.device,
+            self._is_sequential,
+            self._members,
+            self._blocks,
+            self._outer,
+            self._by_forward,
+        )
         plan.opaque, plan.open, plan.state = map(frozenset, (opaque, replayed, choices.state))
         plan.hooked = frozenset(choices.hooked - replayed)
         plan.compiled = plan.opaque - plan.hooked - self._around(plan.hooked)
@@ -146,6 +154,9 @@ class Planner:
                 attributes = {path: dict(vars(one)) for path, one in trial.modules.items()}
                 expected, outside = _summary(survey.output, result), _trained(survey, result)
             has_new_hooks, survey.output = self._skeleton.adopt_hooks(attributes), None
+            if self._blocks and not survey.blocks and not self._by_forward and known is None:
+                self._by_forward = True
+                continue
             plan.outside, plan.updated = outside, frozenset(trial.updated)
             plan.numbers = self._numbers(survey, known)
             plan.is_chain, plan.needs_mode = not choices.is_careful, choices.is_careful

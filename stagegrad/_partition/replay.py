@@ -144,7 +144,8 @@ class Run(TorchFunctionMode):
         return self._is_state(tensor) or self.tape.knows(tensor) or isinstance(tensor, Blank)
 
     def _is_state(self, tensor: Tensor) -> bool:
-        return isinstance(tensor, nn.Parameter) or id(tensor) in self._tree.state
+        is_weight = type(tensor) is not Tensor and isinstance(tensor, nn.Parameter)
+        return is_weight or id(tensor) in self._tree.state
 
     def _no_state(self, result: Tensor) -> Tensor:
         """Keep a weight itself off the tape, if a call such as `to` returns it."""

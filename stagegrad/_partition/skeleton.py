@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import functools
+import itertools
 import types
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
@@ -175,6 +176,7 @@ class Skeleton:
         self.tied = {k: names.setdefault(id(one()), k) for k, one in self._tensors.items()}
         self.hooks: set[int] = set()  # the ids of those that every rank has
         self._note_hooks(self.modules)
+        self._looks: dict[str, list[int]] = {}  # of each module, when it was last followed
         self._followers: weakref.WeakKeyDictionary[Copies, Container[str]]
         self._followers = weakref.WeakKeyDictionary({self._copies: ()})
 
@@ -234,7 +236,12 @@ class Skeleton:
         """Follow the changes to these modules. The `outer` ones take new hooks too."""
         followers = list(self._followers.items())
         for path in paths:
-            if (module := self.original(path)) is not None:
+            if (module := self.original(path)) is None:
+                continue
+            hooks = map(vars(module).__getitem__, tables.HOOK_TABLES)
+            looks = [*map(id, vars(module).values()), *itertools.chain.from_iterable(hooks)]
+            if self._looks.get(path) != looks:
+                self._looks[path] = looks
                 for copies, takers in followers:
                     copies.follow(path, module, path in outer or path in takers)
                 if path in outer:

@@ -73,6 +73,7 @@ class Survey(TrialRun):
         self.leaky: set[str] = set()
         self.hooked: set[str] = set()  # the modules through whose hooks a tensor may have leaked
         self.changed: set[str] = set()  # the modules whose attributes were
+        self.kept: list[tuple[str, str]] = []  # those attributes that hold a tracked tensor
         self.strangers: dict[int, Tensor] = {}  # from elsewhere, and in need of a gradient
         self.is_chain = True
         self.captures = self.clears = self.writes_inputs = False
@@ -88,6 +89,10 @@ class Survey(TrialRun):
         paths = {id(vars(module)): path for path, module in self._trial.modules.items()}
         changed = (id(stash.container) for stash in self._stashes if stash.changes())
         self.changed = {paths[one] for one in changed if one in paths}
+        for stash in self._stashes:
+            if (path := paths.get(id(stash.container))) is not None:
+                kept = (name for name, value in stash.changes().items() if self._holds([value]))
+                self.kept += ((path, name) for name in kept)
         return result
 
     def _holds(self, values: Any) -> bool:

@@ -33,6 +33,13 @@ def _as_sent(tensor: Tensor) -> Any:
     return torch.set_grad_enabled(tensor.requires_grad or torch.is_grad_enabled())
 
 
+def _moved(tensor: Tensor, device: torch.device, copy: bool = False) -> Tensor:
+    if not copy and tensor.device == device:
+        return tensor
+    with _as_sent(tensor):
+        return tensor.to(device, copy=copy)
+
+
 class Tape:
     """Each tensor that a call makes has a slot. A note is a tape as JSON, with the slots sent."""
 
@@ -162,8 +169,7 @@ class Tape:
             read = self._plan.count if outputs and use.is_output else use.read
             is_needed = (read >= cut or slot in passed) and slot in self._tensors
             if is_needed and (tensor := self._tensors[slot]()) is not None:
-                with _as_sent(tensor):
-                    tensors.append(tensor.to(self._plan.device))
+                tensors.append(_moved(tensor, self._plan.device))
                 sent.append((slot, read, use.written))
         note = layer, self._entries, self._forms, sent, self.random_states
         return Carried(tuple(tensors), json.dumps(note, separators=(",", ":")))
@@ -179,8 +185,7 @@ class Tape:
             return known
         if (tensor := self._received.get(slot)) is not None:
             device = _CPU if self._forms[slot][2] else self._plan.device
-            with _as_sent(tensor):
-                tensor = tensor.to(device, copy=self._uses[slot].written >= self.layer)
+            tensor = _moved(tensor, device, self._uses[slot].written >= self.layer)
             self._received[slot] = tensor  # which keeps it alive, to be passed on
             return self.assign(tensor, slot)
         if (blank := self._blanks.get(slot)) is None:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import each
 from support.cuts import CPU, Cut, chained, parts_of, task_of
-from support.own_models import MODELS, WIDTH, Block, Net, in_turn, square, tokens
+from support.own_models import MODELS, WIDTH, WORDS, Block, Net, Penalised, in_turn, square, tokens
 from torch import nn
 
 from stagegrad._partition.layers import cut_model
@@ -93,6 +93,24 @@ def test_a_path_that_the_example_did_not_take_raises():
     parts = parts_of(cut_model(Net(body), task_of(tokens()), CPU))
     with pytest.raises(RuntimeError, match=r"reads table.weight.*an example that takes it"):
         chained(parts, task_of(tokens(6)))
+
+
+@each(
+    "build",
+    [
+        lambda: Net(block=Penalised),
+        lambda: nn.Sequential(nn.Embedding(WORDS, WIDTH), Penalised(), Block()),
+    ],
+)
+@each(
+    "term, name", [(lambda one: one.penalty, "penalty"), (lambda one: one.up.bias.sum(), "up.bias")]
+)
+def test_a_loss_that_starts_to_read_another_stage_s_tensor_raises(build, term, name):
+    model = build()
+    parts = parts_of(cut_model(model, task_of(tokens(), finish=square), CPU))
+    block = next(one for one in model.modules() if isinstance(one, Penalised))
+    with pytest.raises(RuntimeError, match=f"{name}, which another stage has"):
+        chained(parts, task_of(tokens(), finish=lambda output, _: output.sum() + term(block)))
 
 
 def test_a_model_that_was_cut_in_eval_mode_is_tried_again_for_training():

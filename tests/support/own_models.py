@@ -110,6 +110,13 @@ def blocks_run_twice(net, h):
 
 
 @body
+def forward_called_directly(net, h):
+    for block in net.blocks:
+        h = block.forward(h)
+    return h
+
+
+@body
 def layer_drop(net, h):
     for block in net.blocks:
         if torch.rand([]) < 0.5:
