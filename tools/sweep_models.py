@@ -66,8 +66,9 @@ def _check(kind: str, pipe: Connection) -> tuple[str, str]:
         if _trained(model, cases[0], errors)
     )
     model, cases = next(found, (None, ({}, {})))
+    causes = " | ".join(dict.fromkeys(f"{type(one).__name__}: {one}"[:160] for one in errors))
     if model is None:
-        return "not built", " | ".join(dict.fromkeys(repr(one)[:110] for one in errors))
+        return "not built", " ".join(causes.split())
     pipe.send(("failed", "it ran out of time, or crashed"))
     expected = [(batch, one) for batch in cases if (one := _trained(model, batch, errors))]
     try:
@@ -85,7 +86,7 @@ def _check(kind: str, pipe: Connection) -> tuple[str, str]:
         for buffer, before in zip(model.buffers(), state, strict=True):
             buffer.copy_(before)
     is_text = task == "vision-language" and "pixel_values" not in cases[0]
-    return "exact", f"{layers.count} layers" + ", without images" * is_text
+    return "exact", f"{layers.count} layers" + f", without images, because of {causes!r}" * is_text
 
 
 def _child(kind: str, pipe: Connection) -> None:

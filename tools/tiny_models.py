@@ -61,6 +61,8 @@ def _shrunk(settings: dict[str, Any], only: str, is_causal: bool = False) -> dic
         sizes = [size for pattern, size in _SIZES.items() if re.fullmatch(pattern, name)]
         if name == "mrope_section":
             value = [2, 3, 3] if settings.get("partial_rotary_factor", 1) == 1 else [2, 1, 1]
+        elif name == "per_layer_config":
+            continue
         elif name == "head_dim" and value is None and only == ".*":
             value = 16
         elif name == "num_heads" and "expand" in settings:  # a state-space model's
@@ -148,13 +150,14 @@ def _with_images(config: Any, text: dict[str, Any], takes: Any) -> Iterator[dict
             "pixel_values": torch.randn(32, width),
             "image_grid_thw": torch.tensor([[1, 4, 4]] * 2),
         }
-    elif "image_sizes" in takes:
-        images["image_sizes"] = torch.tensor([[side, side]] * 2)
     if "qformer_input_ids" in takes:
         images["qformer_input_ids"] = text["input_ids"]
     image_token = getattr(config, "image_token_id", None) or 0
-    for pixels in (images["pixel_values"], images["pixel_values"][:, None]):
-        for count in (4, 16, 1, 17):
+    pixels = images["pixel_values"]
+    forms = [{}, {"pixel_values": pixels[:, None]}]
+    forms += [{"image_sizes": torch.tensor([[side, side]] * 2)}] * ("image_sizes" in takes)
+    for form in forms:
+        for count in (4, 16, 1, 8, 17):
             tokens = torch.cat([torch.full((2, count), image_token), text["input_ids"]], 1)
             more = {
                 "input_ids": tokens,
@@ -163,5 +166,5 @@ def _with_images(config: Any, text: dict[str, Any], takes: Any) -> Iterator[dict
             }
             for name in {"mm_token_type_ids", "token_type_ids"} & takes.keys():
                 more[name] = (tokens == image_token).long()
-            yield text | images | more | {"pixel_values": pixels}
+            yield text | images | more | form
     yield text

@@ -72,8 +72,8 @@ class Codec:
             return number(value)
         if kind in _PLAIN:
             return ["plain", value]
-        if isinstance(value, torch.dtype):
-            return ["dtype", name_of_dtype(value)]
+        if isinstance(value, torch.dtype | torch.layout):
+            return ["torch", name_in_torch(value)]
         name = kind.__qualname__
         if isinstance(value, tuple) and hasattr(kind, "__match_args__"):
             self._kinds[name := f"{kind.__module__}.{name}"] = kind
@@ -92,7 +92,7 @@ class Codec:
         name = code[0]
         if name == "plain":
             return code[1]
-        if name == "dtype":
+        if name == "torch":
             return getattr(torch, code[1])
         kind = self._kinds.get(name) or vars(torch.return_types).get(name.rpartition(".")[2])
         if kind is None:
@@ -101,6 +101,6 @@ class Codec:
         return tuple(members) if kind is tuple else _built(kind, members)
 
 
-def name_of_dtype(dtype: torch.dtype) -> str:
-    """Return the name that a dtype has in `torch`."""
-    return str(dtype)[6:]
+def name_in_torch(constant: torch.dtype | torch.layout) -> str:
+    """Return the name that a dtype or a layout has in `torch`."""
+    return str(constant).removeprefix("torch.")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from stagegrad._partition.blanks import ANOTHER_PATH, Blank, CutError
 from stagegrad._partition.calls import Carried
-from stagegrad._partition.notes import leaves_of, name_of_dtype
+from stagegrad._partition.notes import leaves_of, name_in_torch
 from stagegrad._partition.plan import Plan, Use
 from stagegrad._torch.tensors import base_of
 
@@ -176,7 +176,7 @@ class Tape:
 
     def _new_slot(self, tensor: Tensor) -> int:
         shape = () if tensor.is_nested else tuple(tensor.shape)
-        self._forms.append((shape, name_of_dtype(tensor.dtype), int(tensor.is_cpu)))
+        self._forms.append((shape, name_in_torch(tensor.dtype), int(tensor.is_cpu)))
         self.assign(tensor, len(self._forms) - 1)
         return len(self._forms) - 1
 
