@@ -32,18 +32,17 @@ _CPU_SECONDS = 40
 _OUTCOMES = "exact", "refused", "wrong", "failed", "not built"
 
 
-def _trained(model: Any, batch: dict[str, Any], errors: list[Exception]) -> Any:
-    """Return a copy of the model with a batch's gradients and loss, or None if it has none."""
-    twin = copy.deepcopy(model)
+def _uncut_loss(model: Any, batch: dict[str, Any], errors: list[Exception]) -> Any:
+    """Return a batch's loss and leave its gradients, or return None if they are not finite."""
+    model.zero_grad()
     cuts.seed_everything()
     try:
-        (loss := twin(**copy.deepcopy(batch)).loss).backward()
+        (loss := model(**copy.deepcopy(batch)).loss).backward()
     except Exception as error:
         errors.append(error)
         return None
-    gradients = [weight.grad for weight in twin.parameters() if weight.grad is not None]
-    is_finite = all(one.isfinite().all() for one in (loss, *gradients))
-    return (twin, loss.detach()) if is_finite else None
+    gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
+    return loss.detach() if all(one.isfinite().all() for one in (loss, *gradients)) else None
 
 
 def _difference(model: Any, loss: torch.Tensor, twin: Any, wanted: torch.Tensor) -> str:
@@ -63,28 +62,27 @@ def _check(kind: str, pipe: Connection) -> tuple[str, str]:
         (model, cases)
         for model in models(kind, errors)
         for cases in zip(batches(model, task, 12), batches(model, task, 9), strict=True)
-        if _trained(model, cases[0], errors)
+        if _uncut_loss(copy.deepcopy(model), cases[0], errors) is not None
     )
     model, cases = next(found, (None, ({}, {})))
     causes = " | ".join(dict.fromkeys(f"{type(one).__name__}: {one}"[:160] for one in errors))
     if model is None:
         return "not built", " ".join(causes.split())
     pipe.send(("failed", "it ran out of time, or crashed"))
-    expected = [(batch, one) for batch in cases if (one := _trained(model, batch, errors))]
+    twin = copy.deepcopy(model)
     try:
         layers = cut_model(model, cuts.task_of(**cases[0]), cuts.CPU)
         parts = cuts.parts_of(layers)
     except ValueError as error:
         return "refused", str(error)
-    for batch, (twin, wanted) in expected:
+    for batch in cases:
+        if (wanted := _uncut_loss(twin, batch, errors)) is None:
+            continue  # the model takes only one length
         model.zero_grad()
-        state = copy.deepcopy(list(model.buffers()))
         cuts.seed_everything()
         loss, _ = cuts.chained(parts, cuts.task_of(**copy.deepcopy(batch)))
         if difference := _difference(model, loss.detach(), twin, wanted):
             return "wrong", difference
-        for buffer, before in zip(model.buffers(), state, strict=True):
-            buffer.copy_(before)
     is_text = task == "vision-language" and "pixel_values" not in cases[0]
     return "exact", f"{layers.count} layers" + f", without images, because of {causes!r}" * is_text
 

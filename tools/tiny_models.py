@@ -26,7 +26,7 @@ _SIZES = {
     r"\w*vocab_size\w*": WORDS,
     r"(\w+_)?hidden_(size|dim)|d_model|n_embd|(\w+_)?embed(ding)?_(dim|size)|dim|emb_dim": WIDTH,
     r"\w*(intermediate_size|ffn_dim|ffn_hidden_size)\w*|d_ff|dff|n_inner|d_inner|mlp_dim": WIDTH,
-    r"word_embed_proj_dim|projection_dim|lru_width|pooler_hidden_size|output_dim|out_hidden_size": WIDTH,
+    r"word_embed_proj_dim|projection_dim|lru_width|output_dim|out_hidden_size": WIDTH,
     r"(\w+_)?(attention_heads|num_heads|n_heads?|key_value_heads|kv_heads)": 2,
     r"(\w+_)?head_dim|d_kv|d_head|kv_channels|attention_head_size": 16,
     r"qk_(rope|nope)_head_dim|rotary_dim": 8,
@@ -113,7 +113,7 @@ def batches(model: Any, task: str, length: int) -> Iterator[dict[str, Any]]:
     tokens = torch.randint(40, WORDS - 8, (2, length))
     mask, classes = torch.ones_like(tokens), torch.tensor([0, 1])
     mask[1, -2:] = 0
-    text = {"input_ids": tokens, "attention_mask": mask, "labels": tokens}
+    text: dict[str, Any] = {"input_ids": tokens, "attention_mask": mask, "labels": tokens}
     text |= {"use_cache": False} if "use_cache" in takes else {}
     if task == "vision-language":
         yield from _with_images(config, text, takes)

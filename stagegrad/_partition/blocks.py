@@ -20,7 +20,9 @@ def is_plain_sequential(model: nn.Module) -> bool:
 
 def is_called(module: nn.Module) -> bool:
     """Whether a module has a forward, and does not only hold others."""
-    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+    return getattr(type(module), "forward", None) is not nn.Module.forward or "forward" in vars(
+        module
+    )
 
 
 def find_lists(model: nn.Module) -> list[list[nn.Module]]:

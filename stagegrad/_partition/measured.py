@@ -15,6 +15,7 @@ from stagegrad._partition.signatures import call_layer
 from stagegrad._partition.skeleton import Skeleton
 from stagegrad._partition.stashes import Stashes
 from stagegrad._partition.trial import Trial, TrialRun, has_saved_buffers, with_own_inputs
+from stagegrad._torch.interception import running_checkpoint
 
 # A layer's input and output are in a dict, or `measure` might spread a tuple over its arguments.
 Box = dict[str, Any]
@@ -186,11 +187,7 @@ class _Recording(TrialRun):
         has_grad = torch.is_grad_enabled()
         result = super()._take_call(path, call, args, kwargs, is_opaque)
         # A checkpoint around a block changes what the layer holds, so it is measured with it.
-        if (
-            is_own
-            and getattr(call, "__name__", "") != "apply"
-            and not self._trial.is_checkpointed()
-        ):
+        if is_own and getattr(call, "__name__", "") != "apply" and running_checkpoint() is None:
             self._call = path, (args, kwargs), result, has_grad
         return result
 

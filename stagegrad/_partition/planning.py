@@ -178,12 +178,19 @@ class Planner:
                 choices.opened |= survey.leaky
 
     def _numbers(self, survey: Survey, known: Plan | None) -> dict[BlockCall, int]:
+        is_split = self._cut_at is None and 2 * len(survey.blocks) + 1 in survey.checkpointed_after
+        if path := survey.shares_checkpoint or (is_split and survey.blocks[-1][0]):
+            raise ValueError(
+                f"{self._skeleton.name} cannot be cut at {path}, since one checkpoint holds that "
+                "block and more. Checkpoint each block by itself, or name in cut_at= the modules "
+                "with which the checkpoints begin."
+            )
         if known is not None:
             return known.numbers
         if self._members is not None:
             return {block: number for number, block in enumerate(survey.blocks)}
         order = list(survey.blocks)
-        called = {path for path, _ in order}
+        called = survey.calls.keys()
         if missing := [
             path for path in self._cut_at or () if self._skeleton.first[path] not in called
         ]:
@@ -194,12 +201,12 @@ class Planner:
                 "cut before in cut_at=, or put its layers in an nn.Sequential."
             )
         for paths in self._lists:  # a block that the example has skipped keeps its place
-            if (start := next((path for path in paths if path in called), None)) is not None:
+            if (start := next((path for path in paths if (path, 0) in order), None)) is not None:
                 place = order.index((start, 0))
                 for path in paths:
                     if path not in called:
                         order.insert(place, (path, 0))
-                    place = order.index((path, 0)) + 1
+                    place = order.index((path, 0)) + 1 if (path, 0) in order else place
         return {block: number + 1 for number, block in enumerate(order)}
 
     def _whole(self, plan: Plan, task: Task) -> list[Any]:

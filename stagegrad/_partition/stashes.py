@@ -75,7 +75,7 @@ class Stashes:
             self.of_modules += Stash(attributes := vars(module)), Stash(_buffers_of(module))
             values = [v for name, v in attributes.items() if name not in TABLES and name != CALL]
             hooks = (hook for table in forward_hook_tables(module) for hook in table.values())
-            self._search([*values, *hooks, type(module).forward], 1)
+            self._search([*values, *hooks, getattr(type(module), "forward", None)], 1)
         self._search(functions, 0)
 
     def __iter__(self) -> Iterator[Stash]:

@@ -16,6 +16,7 @@ from stagegrad._partition.plan import BlockCall, Plan, TensorName, Use
 from stagegrad._partition.replay import Args, Kwargs
 from stagegrad._partition.stashes import Stashes
 from stagegrad._partition.trial import Trial, TrialRun
+from stagegrad._torch.interception import running_checkpoint
 from stagegrad._torch.modules import forward_hook_tables
 from stagegrad._torch.tensors import base_of
 
@@ -60,6 +61,7 @@ class Survey(TrialRun):
         self._inputs = set(map(id, tensors_of(task[:3])))
         self._stashes, self._holding = Stashes([]), set[int]()
         self._after_module: Moment | None = None  # when one was last called between blocks
+        self._checkpoint: object = None  # in which the last call was taped
         trial.observe, trial.on_capture = self._observe, self._note_capture
 
         self.blocks: list[BlockCall] = []
@@ -75,6 +77,8 @@ class Survey(TrialRun):
         self.changed: set[str] = set()  # the modules whose attributes were
         self.kept: list[tuple[str, str]] = []  # those attributes that hold a tracked tensor
         self.strangers: dict[int, Tensor] = {}  # from elsewhere, and in need of a gradient
+        self.shares_checkpoint = ""  # a block that begins within one
+        self.checkpointed_after: set[Moment] = set()  # when a block has ended within one
         self.is_chain = True
         self.captures = self.clears = self.writes_inputs = False
 
@@ -123,6 +127,7 @@ class Survey(TrialRun):
         if self._known is not None and block not in self._known.numbers:
             return
         self._trial.next_layer()
+        self._note_checkpoint(block[0])
         self._block, self._labels = block, {}
         self.blocks.append(block)
         if len(self.blocks).bit_count() == 1:  # often enough, and it looks at every container
@@ -131,6 +136,17 @@ class Survey(TrialRun):
         for life in map(self._lives.get, tensors_of(given)):
             if life is not None and life.reach == len(self.blocks) - 1:
                 life.reach += 1
+
+    def _note_checkpoint(self, path: str) -> None:
+        """Note a cut within a checkpoint, which would recompute what another stage has."""
+        if self._checkpoint is not None and self._checkpoint is running_checkpoint():
+            self.shares_checkpoint = self.shares_checkpoint or path
+
+    def _record(self, label: str, given: list[Any], result: Any, written: list[Tensor]) -> None:
+        if self._now % 2 and self._checkpoint is running_checkpoint() is not None:
+            self.checkpointed_after.add(self._now)
+        self._checkpoint = running_checkpoint()
+        super()._record(label, given, result, written)
 
     def _end_block(self, block: BlockCall, result: Any) -> None:
         if block == self._block:

@@ -137,10 +137,6 @@ class Trial(TorchFunctionMode):
             self._saved.pop().clear()
         torch.clear_autocast_cache()
 
-    def is_checkpointed(self) -> bool:
-        """Whether a checkpoint, or another hook of the model's, takes the saved tensors now."""
-        return interception.innermost_pack_hook() != self._pack
-
     def tree(self, plan: Plan, gated: list[str] | None = None) -> Tree:
         """Return the modules, for a run."""
         paths = sorted(plan.blocks | plan.opaque) if gated is None else gated

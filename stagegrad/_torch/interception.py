@@ -34,10 +34,10 @@ def pop_mode(mode: TorchFunctionMode) -> bool:
     return True
 
 
-def innermost_pack_hook() -> object:
-    """Return the hook that is given the tensors which are saved for a backward pass, if any is."""
+def running_checkpoint() -> object:
+    """Return what tells apart the innermost non-reentrant checkpoint that is running, if any is."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks and hooks[0]
+    return hooks[0] if hooks and "checkpoint" in getattr(hooks[0], "__qualname__", "") else None
 
 
 def tensor_without_memory(
@@ -72,7 +72,7 @@ _lock = threading.Lock()
 
 
 def _apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
-    apply = super(_SingleLevelFunction, kind).apply  # type: ignore[misc]
+    apply = super(_SingleLevelFunction, kind).apply
     handler = _handlers.get(threading.get_ident())
     if handler is None or kind.__name__ == "_NoopSaveInputs":  # a checkpoint's bookkeeping
         return apply(*args, **kwargs)

@@ -8,6 +8,7 @@ from support import each
 from support.cuts import CPU, Cut, chained, parts_of, task_of
 from support.own_models import MODELS, WIDTH, WORDS, Block, Net, Penalised, in_turn, square, tokens
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from stagegrad._partition.layers import cut_model
 from stagegrad.schedules import measure
@@ -65,6 +66,10 @@ def views_of_one_tensor(net, h):
     return h + half.sum()
 
 
+def shared_checkpoint(net, h):
+    return checkpoint(in_turn, net, h, use_reentrant=False)
+
+
 def uses_an_earlier_result(net, h):
     return in_turn(net, h) * EARLIER
 
@@ -78,6 +83,7 @@ EARLIER = torch.ones(WIDTH, requires_grad=True) * 2
         (own_generator, "Net cannot be cut exactly.*generator of its own"),
         (views_of_one_tensor, "Net cannot be cut exactly.*two views"),
         (uses_an_earlier_result, r"shape \(8,\) that was computed earlier"),
+        (shared_checkpoint, r"cannot be cut at blocks\.1, since one checkpoint.*cut_at="),
         (lambda net, h: h, "no list of blocks.*cut_at="),
     ],
 )
