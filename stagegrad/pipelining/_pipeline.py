@@ -18,7 +18,7 @@ from stagegrad.pipelining._runtime.peers import Peers
 from stagegrad.pipelining._runtime.runtime import Runtime
 from stagegrad.pipelining._stage.stage import Stage, share_warnings
 from stagegrad.pipelining._stage.timing import TimedPass
-from stagegrad.pipelining._training.batches import Batch, named_tensors
+from stagegrad.pipelining._training.batches import Batch, Microbatches, named_tensors
 from stagegrad.pipelining._training.example import study
 from stagegrad.pipelining._training.gradients import clip
 from stagegrad.pipelining._training.inputs import form_of
@@ -86,6 +86,8 @@ class Pipeline(Weights):
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
         batch = Batch(x, target, {} if kwargs is None else kwargs)
+        if microbatches is None and schedule is None and isinstance(x, Microbatches):
+            microbatches = len(x)
         peers = find_peers(group, _accelerator_of(model, batch) if device is None else device)
         has_replicas = wrap is not None and schedule is None and dist.is_initialized()
         everyone = Peers(None, peers.device) if has_replicas else peers
@@ -194,17 +196,20 @@ class Pipeline(Weights):
         self._runtime.draw(path)
 
     def _start(self, call: str, batch: Batch, items: Any) -> Start:
-        def check() -> None:
+        def check() -> bool:
             if call == "step" and not torch.is_grad_enabled():
                 raise RuntimeError("step() needs gradients. Call evaluate() under torch.no_grad().")
-            self._check_loaded()
+            return self._check_loaded()
 
         if (model := self._model()) is not None:
             self.training = model.training
         if isinstance(batch.x, Mapping) and "num_items_in_batch" in batch.x:  # as a Trainer has it
             x = dict(batch.x)
             batch, items = batch._replace(x=x), x.pop("num_items_in_batch")
-        return self._steps.start(call, batch, items, check)
+        start = self._steps.start(call, batch, items, check)
+        if start.is_load_unshared:
+            self._share_load()
+        return start
 
 
 def _accelerator_of(model: nn.Module, batch: Batch) -> torch.device | str | None:

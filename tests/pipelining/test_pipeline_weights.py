@@ -550,3 +550,16 @@ def test_torch_s_own_recipe_and_the_pipeline_read_each_other_s_checkpoints():
         dcp.load({"model": (result := tied()).state_dict()}, checkpoint_id=f"{folder}/3")
     train(uncut, adam(uncut), range(4))
     torch.testing.assert_close(result.state_dict(), uncut.state_dict())
+
+
+@on_ranks(2)
+def test_a_load_that_has_nothing_for_one_rank_is_seen_there_too():
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    x, options = torch.ones(2, 2), {"loss_fn": nn.MSELoss(), "schedule": one_layer_each(2, 2)}
+    pipeline = Pipeline(model, x, target=x, **options)
+    for name, tensor in pipeline.state_dict().items():
+        if name.startswith("0."):  # as torch.distributed.checkpoint writes a partial load
+            tensor.fill_(1.0)
+    with pytest.raises(RuntimeError, match=r"No load has reached .*1\.weight"):
+        pipeline.step(x, x)

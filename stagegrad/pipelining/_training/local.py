@@ -23,7 +23,7 @@ class LocalModel(NamedTuple):
     modules: dict[int, nn.Module]  # by stage, and wrapped
     state: nn.Module  # has the same tensors, where the model has them
     ties: Ties
-    unset: Inventory
+    inventory: Inventory
 
 
 def weights_by_name(model: nn.Module) -> list[list[str]]:
@@ -57,7 +57,9 @@ def take_local_model(
     buffers = [name for name, _ in model.named_buffers(remove_duplicate=False)]
     with peers.together():
         _check_outside(layers, wrap, peers)
-        unset = materialize(model, layers, lambda name: peers.rank in ranks_of(name), peers.device)
+        inventory = materialize(
+            model, layers, lambda name: peers.rank in ranks_of(name), peers.device
+        )
         parts = _parts(layers, own, shares_weights=wrap is None)
         structure = _Structure(model, layers, parts.values())
     with peers.together():
@@ -78,7 +80,7 @@ def take_local_model(
                 ties.append(Tie(names[0], ranks, found[0], found[1:]))
     for number, tensor in enumerate(layers.outside if peers.size > 1 else ()):
         ties.append(Tie(f"The loss's own weight {number}", list(range(peers.size)), tensor, []))
-    return LocalModel(parts, modules, structure.holding(tensors), Ties(ties, peers), unset)
+    return LocalModel(parts, modules, structure.holding(tensors), Ties(ties, peers), inventory)
 
 
 def _check_outside(layers: Layers, wrap: object, peers: Peers) -> None:

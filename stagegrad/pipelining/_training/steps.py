@@ -32,6 +32,7 @@ from stagegrad.pipelining._training.local import LocalModel
 from stagegrad.pipelining._training.streams import draw, streams
 from stagegrad.pipelining._training.weighing import MISCOUNTED, Shares
 
+_FIGURES = 6  # that begin a rank's row in the exchange before a step
 _DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 
 
@@ -45,6 +46,7 @@ class Start(NamedTuple):
     forecast: list[float]
     items: float | None
     inputs: InputGradients
+    is_load_unshared: bool  # whether some ranks have seen a load, and others have not
 
 
 class Steps:
@@ -70,13 +72,13 @@ class Steps:
         flags = [(one.training, vars(one).get("gradient_checkpointing")) for one in self._modules]
         return digest((casts, flags, [weight.requires_grad for weight in self._weights]))
 
-    def start(self, call: str, batch: Batch, items: Any, check: Callable[[], None]) -> Start:
+    def start(self, call: str, batch: Batch, items: Any, check: Callable[[], bool]) -> Start:
         """Check a call on every rank, before any work. One exchange tells them all they need."""
         model, peers, ties = self._model, self._peers, self._local.ties
         error, has_loss, number = None, call != "predict", draw()
-        numbers: Sequence[Number] = [0] * (5 + model.weighing.size)
+        numbers: Sequence[Number] = [0] * (_FIGURES + model.weighing.size)
         try:
-            check()
+            has_loaded = check()
             model.caller.check(batch)
             placed = on_device(batch, peers.device)
             parts, rows = model.divider.split(placed)
@@ -89,14 +91,16 @@ class Steps:
                 tasks = [task._replace(host_copies=next(copies)) for task in tasks]
             forms = list(map(form_of, parts))
             with torch.no_grad():
-                forecast = model.weighing.forecast(parts, tasks, rows) if has_loss else numbers[5:]
+                forecast = (
+                    model.weighing.forecast(parts, tasks, rows) if has_loss else numbers[_FIGURES:]
+                )
             form = digest((call, [form[0] for form in forms], items is None))
-            figures = form, checksum(placed, peers.device), self.mode(), number
+            figures = form, checksum(placed, peers.device), self.mode(), number, has_loaded
             numbers = [*figures, _as_number(items), *forecast]
         except Exception as caught:
             error = caught
         table = peers.agree(error, [*numbers, *ties.figures()])
-        shapes, values, mode, seeds, given = list(zip(*table, strict=True))[:5]
+        shapes, values, mode, seeds, loads, given = list(zip(*table, strict=True))[:_FIGURES]
         if len(set(shapes)) > 1 or len(set(values)) > 1 or len(set(map(repr, given))) > 1:
             difference = "shapes, or in what they are to do" if len(set(shapes)) > 1 else "values"
             raise ValueError(
@@ -109,8 +113,8 @@ class Steps:
         ties.before_step([row[len(numbers) :] for row in table], trains=call == "step")
         # With the batch in it, replicas draw other masks, and tensor-parallel ranks the same.
         seed = int(seeds[0]) + int(values[0]) * 65_537
-        forecasts, count = table[0][5 : len(numbers)], None if items is None else given[0]
-        return Start(tasks, forms, mode, seed, forecasts, count, inputs)
+        forecasts, count = table[0][_FIGURES : len(numbers)], None if items is None else given[0]
+        return Start(tasks, forms, mode, seed, forecasts, count, inputs, len(set(loads)) > 1)
 
     def loss(self, start: Start, trains: bool) -> Tensor:
         """Run a step or an evaluation, and return its loss."""

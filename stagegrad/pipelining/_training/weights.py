@@ -39,15 +39,15 @@ class Weights(nn.Module):
         self.training = model.training
         for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
             vars(self)[table] = vars(local.state)[table]
-        self._keys, self._names = list(model.state_dict(keep_vars=True)), local.unset.names
+        self._keys, self._names = list(model.state_dict(keep_vars=True)), local.inventory.names
         self._skeleton = Skeleton.of(model)
         self._stale = StaleModules(model, local.state, peers.size > 1)
         self._has_stepped = False
         self._adapted: set[str] = set()
-        self._loads = Loads(local.state, local.unset.made, self._names)
+        self._loads = Loads(local.state, local.inventory.made, self._names)
         self._loads.allow_new(self._names.keys() & adapters.new_names(model))
         self._loads.watch(self, model)
-        if local.unset.is_partly_loaded:
+        if local.inventory.is_partly_loaded:
             self._loads.record(())
 
     def load_pretrained(self, name_or_folder: _Folder, **hub_options: Any) -> Unmatched:
@@ -184,9 +184,16 @@ class Weights(nn.Module):
         if value:
             self._stale.guard()
 
-    def _check_loaded(self) -> None:
-        """Refuse a step on weights that have no values. It must not communicate."""
+    def _check_loaded(self) -> bool:
+        """Refuse weights that have no values, and return whether this rank has seen any load."""
         self._loads.check()
+        return self._loads.has_begun
+
+    def _share_load(self) -> None:
+        """Count a load that only some ranks have seen, since it had no weight for the others."""
+        self._loads.record(())
+        with self._peers.together():
+            self._loads.check()
 
     def _spread_state(self) -> SpreadState:
         grid = Grid(self._peers, [self._local.state, *self._local.modules.values()])

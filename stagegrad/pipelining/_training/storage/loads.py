@@ -32,7 +32,7 @@ class Loads:
     ) -> None:
         """`made` tells of each such tensor whether it has been initialised."""
         self._state, self._names = state, names
-        self._has_begun = False
+        self.has_begun = False
         tensors = self._tensors()
         saved = {names[name][0]: is_set for name, is_set in made.items()}
         # A few of the values that each started with, by its first name.
@@ -62,13 +62,13 @@ class Loads:
 
     def record(self, names: Iterable[str]) -> None:
         """Note a load, and the tensors that it reached."""
-        self._has_begun = True
+        self.has_begun = True
         for name in names:
             self._settle(self._names[name][0])
 
     def record_module(self, module: nn.Module, state: Mapping[str, Any], prefix: str) -> None:
         """Note that a module is about to copy its own tensors out of a state dict."""
-        self._has_begun = True
+        self.has_begun = True
         for key, own in tensors_of(module, recurse=False).items():
             name, value = self._by_identity.get(id(own)), state.get(prefix + key)
             fits = isinstance(value, Tensor) and value.shape == own.shape and not value.is_meta
@@ -91,8 +91,8 @@ class Loads:
         self._note_writes(list(self._aliases))
         due = [
             name
-            for name in (self._waiting if self._has_begun or self._unset else ())
-            if name in self._unset or (self._has_begun and name not in self._new)
+            for name in (self._waiting if self.has_begun or self._unset else ())
+            if name in self._unset or (self.has_begun and name not in self._new)
         ]
         if not due:
             return
