@@ -47,6 +47,8 @@ class HostValues(TorchFunctionMode):
         if name in _READS and (recipe := self._recipe(args[0])):
             return func(recipe.make())
         result = func(*args, **kwargs)
+        if name == "data":  # a write through it would move no version
+            self._known.pop(args[0], None)
         if type(result) is not Tensor or result.is_floating_point() or operations.runs_once(name):
             return result
         given = tensors_of((args, kwargs))
@@ -71,4 +73,4 @@ class HostValues(TorchFunctionMode):
 def _repeated(function: Any, arguments: Any) -> Tensor:
     args, kwargs = tree_map(lambda one: one.make() if isinstance(one, _Recipe) else one, arguments)
     result: Tensor = function(*args, **kwargs)
-    return result
+    return result.cpu()  # the call may have named its device in words

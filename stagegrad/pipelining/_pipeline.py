@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from stagegrad._numbers import to_amount
-from stagegrad._partition.trees import size_of
 from stagegrad.pipelining._planning.arguments import Settings, refuse_differences
 from stagegrad.pipelining._planning.planner import Planner
 from stagegrad.pipelining._runtime.devices import find_peers
@@ -21,7 +20,7 @@ from stagegrad.pipelining._stage.timing import TimedPass
 from stagegrad.pipelining._training.batches import Batch, Microbatches, named_tensors
 from stagegrad.pipelining._training.example import study
 from stagegrad.pipelining._training.gradients import clip
-from stagegrad.pipelining._training.inputs import form_of
+from stagegrad.pipelining._training.inputs import copied_bytes, form_of, without_item_count
 from stagegrad.pipelining._training.local import take_local_model
 from stagegrad.pipelining._training.steps import Start, Steps
 from stagegrad.pipelining._training.weights import Weights
@@ -85,7 +84,7 @@ class Pipeline(Weights):
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
-        batch = Batch(x, target, {} if kwargs is None else kwargs)
+        batch, _ = without_item_count(Batch(x, target, {} if kwargs is None else kwargs))
         if microbatches is None and schedule is None and isinstance(x, Microbatches):
             microbatches = len(x)
         peers = find_peers(group, _accelerator_of(model, batch) if device is None else device)
@@ -101,7 +100,7 @@ class Pipeline(Weights):
                 model, batch, peers.device, microbatches=settings.microbatches, **options
             )
             _check_layers(studied.layers.count, settings, peers.size)
-        reserved = max(everyone.gather(_brought(batch, peers.device)))
+        reserved = max(everyone.gather(copied_bytes(batch, peers.device)))
         planner = Planner(studied.layers, settings, peers, everyone)
         schedule = planner.cut(model, example.task, reserved)
         local = take_local_model(model, studied.layers, schedule, wrap, peers)
@@ -144,10 +143,8 @@ class Pipeline(Weights):
         The loss is the weighted mean of the microbatches'. `num_items_in_batch` takes the place of
         the weights' sum, so that several steps make one batch.
         """
-        batch = Batch(x, target, kwargs)
-        start = self._start("step", batch, num_items_in_batch)
-        reserved = _brought(batch, self._peers.device)
-        if order := self._planner.order_for(start.mode, start.tasks, start.forms, reserved):
+        start = self._start("step", Batch(x, target, kwargs), num_items_in_batch)
+        if order := self._planner.order_for(start.mode, start.tasks, start.forms, start.copied):
             self._runtime.use(order)
         self._is_trained = True
         return self._steps.loss(start, trains=True)
@@ -203,10 +200,8 @@ class Pipeline(Weights):
 
         if (model := self._model()) is not None:
             self.training = model.training
-        if isinstance(batch.x, Mapping) and "num_items_in_batch" in batch.x:  # as a Trainer has it
-            x = dict(batch.x)
-            batch, items = batch._replace(x=x), x.pop("num_items_in_batch")
-        start = self._steps.start(call, batch, items, check)
+        batch, among_inputs = without_item_count(batch)
+        start = self._steps.start(call, batch, among_inputs if items is None else items, check)
         if start.is_load_unshared:
             self._share_load()
         return start
@@ -241,8 +236,3 @@ def _check_layers(count: int, settings: Settings, ranks: int) -> None:
             f"The schedule is for {planned} layers, and the model has {count}. A language model "
             "has two more than its blocks."
         )
-
-
-def _brought(batch: Batch, device: torch.device) -> int:
-    """Return the bytes of a batch's copy on the device."""
-    return size_of(list({one for _, one in named_tensors(batch) if one.device != device}))

@@ -36,7 +36,8 @@ def test_a_rank_takes_its_local_gpu(asked, index):
     with launched(3, 8, 8) as (choose, start):
         assert init_distributed(asked) == torch.device("cuda", index)
     choose.assert_called_once_with(index)
-    start.assert_called_once_with("nccl-lazy" if since(2, 15) else "nccl")
+    lazy = mock.call("nccl-lazy", device_id=torch.device("cuda", index))
+    assert start.mock_calls == [lazy if since(2, 15) else mock.call("nccl")]
 
 
 def test_two_ranks_never_share_a_gpu():

@@ -87,8 +87,8 @@ def test_a_dataclass_is_divided_and_other_objects_are_refused():
     x = torch.randn(8, 4)
     case = Case(lambda x, box: x * box.scale, x, Box(x.cos()))
     case.step(x, Box(x.sin()))
-    for extra, message in (types.SimpleNamespace(scale=x), "SimpleNamespace"), ([1] * 8, "a list"):
-        with pytest.raises(ValueError, match=f"extra is.*{message}.*Whole.*Microbatches"):
+    for extra in types.SimpleNamespace(scale=x), [1] * 8, {"names": ("text",) * 8}:
+        with pytest.raises(ValueError, match=r"extra.* is a .*Whole.*Microbatches"):
             case.pipeline.step(x, x, extra=extra)
 
 

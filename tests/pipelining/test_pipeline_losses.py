@@ -56,6 +56,8 @@ LOSSES = {
     "scaled": lambda z, y: cross_entropy(z, y) * torch.tensor(8.0),
     "sizes": with_sizes_from_the_logits,
     "written": with_a_write_through_a_view,
+    "a label like a size": lambda z, y: cross_entropy(z[: len(z)], y.masked_fill(y == 2, -100)),
+    "soft labels too": lambda z, y: cross_entropy(z, y) + F.cross_entropy(z.mT, z.mT.softmax(1)),
     "two means": lambda z, y: cross_entropy(z, y) + 0.3 * cross_entropy(z[:, :2], y[:, 2:4]),
 }
 
@@ -136,7 +138,8 @@ def collated(seed, rows=8):
 def test_the_model_s_own_loss_in_one_step_in_two_and_on_unpadded_rows():
     model, batch = language_model("llama"), collated(0)
     uncut = copy.deepcopy(model)
-    pipeline = Pipeline(model, batch, schedule=one_layer_each(BLOCKS + 2, 2, 4))
+    example = batch | {"num_items_in_batch": torch.tensor(9)}  # as a trainer would give it
+    pipeline = Pipeline(model, example, schedule=one_layer_each(BLOCKS + 2, 2, 4))
     assert_trains_alike(pipeline, uncut, pipeline.step(batch), uncut(**batch).loss)
 
     count = (batch["labels"][:, 1:] != -100).sum()

@@ -63,7 +63,7 @@ def test_a_step_unlike_the_example_is_fitted_again_or_refused(change):
     cut = ample.schedule.stages, ample.schedule.placement
     assert peak_of(ample, *later) <= ample.schedule.memory[dist.get_rank()] <= 4 * smallest
     assert (ample.schedule.stages, ample.schedule.placement) == cut
-    with pytest.raises(ValueError, match="does not fit"):
+    with torch.profiler.profile(), pytest.raises(ValueError, match="does not fit"):
         tight.step(*later)
     assert all(weight.grad is None for weight in tight.parameters())
 

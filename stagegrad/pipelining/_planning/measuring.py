@@ -2,7 +2,8 @@
 
 import dataclasses
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from stagegrad._partition.calls import Task
 from stagegrad._partition.layers import Layers
 from stagegrad._partition.trees import size_of
 from stagegrad._torch import fsdp
+from stagegrad._torch.allocations import is_profiling
 from stagegrad.pipelining._runtime.peers import Peers
 from stagegrad.schedules import Cost, measure
 
@@ -27,8 +29,20 @@ def measure_everywhere(layers: Layers, task: Task, fuse: bool, everyone: Peers) 
     loss_only = task._replace(finish=lambda output, target: task.finish(output, target).value)
     with everyone.together():
         arguments = layers.for_measuring(loss_only)
-        costs = measure(**arguments, device=everyone.device, fuse=fuse, progress=everyone.rank == 0)
+        options = {"device": everyone.device, "fuse": fuse, "progress": everyone.rank == 0}
+        costs = _apart_from_profiler(lambda: measure(**arguments, **options), everyone.device)  # type: ignore[arg-type]
     return merged(everyone.gather(costs))
+
+
+def _apart_from_profiler(work: Callable[[], list[Cost]], device: torch.device) -> list[Cost]:
+    """Run on another thread if this one is being profiled, since `measure` needs its own."""
+    if not is_profiling():
+        return work()
+    kind = device.type
+    cast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+    with ThreadPoolExecutor(1) as pool:
+        found: list[Cost] = pool.submit(cast(work)).result()
+    return found
 
 
 def merged(measurements: Sequence[Sequence[Cost]]) -> list[Cost]:

@@ -65,8 +65,11 @@ def _start(given: torch.device | str | int | None, group: dist.ProcessGroup | No
     is_launched = dist.is_torchelastic_launched() or int(os.environ.get("WORLD_SIZE", 1)) > 1
     if is_launched and not dist.is_initialized():
         backend = dist.get_default_backend_for_device(device)
-        # From 2.15 plain "nccl" has one stream, on which a slow message holds up all the others.
-        dist.init_process_group("nccl-lazy" if backend == "nccl" and since(2, 15) else backend)
+        if backend == "nccl" and since(2, 15):
+            # There "nccl" has one stream, on which a slow message holds up all the others.
+            dist.init_process_group("nccl-lazy", device_id=device)
+        else:
+            dist.init_process_group(backend)
     return device
 
 

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -86,6 +86,7 @@ class Divider:
 
     def __init__(self, reading: Reading, count: int, main: str | None) -> None:
         self._reading, self._count, self._main = reading, count, main
+        self._whole_lists: set[str] = set()
 
     @classmethod
     def candidates(cls, example: Batch, count: int, main: str | None) -> Iterator["Divider"]:
@@ -155,8 +156,10 @@ class Divider:
         if leader not in given:
             sizes = [rows // count + (number < rows % count) for number in range(count)]
         for name, members in _lists_in(batch):
-            if count > 1 and len(members) == rows and not _are_batches(members, rows):
-                raise ValueError(f"{name} is a list with an entry for each row, or not. {_CURE}")
+            if len(members) != rows:
+                self._whole_lists.add(name)
+            elif count > 1 and name not in self._whole_lists and not _are_batches(members, rows):
+                raise ValueError(f"{name} is a list, and may have an entry for each row. {_CURE}")
         others = (size for name, value in inputs if name == leader for size in _shape_of(value)[1:])
         self._reading.setdefault(leader, 0)
         is_coincidence = count > 1 and rows in others
@@ -210,12 +213,20 @@ def _attributes(value: Any) -> list[Tensor]:
     return [] if callable(value) else tensors_in(getattr(value, "__dict__", None))
 
 
-def _lists_in(batch: Batch) -> Iterator[tuple[str, list[Any]]]:
-    """Yield the lists among the inputs, but for an `x` that is one."""
-    named = dict(batch.x) if isinstance(batch.x, Mapping) else {}
-    for name, value in {**named, **batch.kwargs, "target": batch.target}.items():
-        if type(value) is list:
+def _lists_in(batch: Batch) -> Iterator[tuple[str, Sequence[Any]]]:
+    """Yield the lists and the tuples of strings among the inputs, but for an `x` that is one."""
+    x = tuple(batch.x) if type(batch.x) is list else batch.x
+    named = dict(x) if isinstance(x, Mapping) else {"x": x}
+    waiting = list({**named, **batch.kwargs, "target": batch.target}.items())
+    for name, value in waiting:
+        is_text = isinstance(value, tuple) and all(isinstance(one, str) for one in value)
+        if type(value) is list or is_text:
             yield name, value
+        if isinstance(value, tuple) or type(value) is list:
+            waiting += ((f"{name}[{i}]", member) for i, member in enumerate(value))
+        elif isinstance(value, Mapping) or (dataclasses.is_dataclass(value) and _attributes(value)):
+            members = value if isinstance(value, Mapping) else vars(value)
+            waiting += ((f"{name}[{key!r}]", member) for key, member in members.items())
 
 
 def _are_batches(members: Iterable[Any], rows: int) -> bool:

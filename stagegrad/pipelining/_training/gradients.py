@@ -23,7 +23,7 @@ def clip(
     norms = [torch.zeros((), dtype=torch.float64, device=peers.device)]
     for group in groups.values():
         gradients = [w.grad for w in group if w.grad is not None and w not in uncounted]
-        norm = torch.nn.utils.get_total_norm(gradients, order)
+        norm = torch.nn.utils.get_total_norm(gradients, order).to(peers.device)  # if offloaded
         norms.append((norm.full_tensor() if isinstance(norm, DTensor) else norm).to(norms[0]))
     is_double = any(weight.dtype == torch.float64 for group in groups.values() for weight in group)
     own = torch.linalg.vector_norm(torch.stack(norms), order)

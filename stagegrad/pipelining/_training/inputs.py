@@ -1,12 +1,13 @@
 """A batch's tensors: compared between the ranks, put on the device, and given their gradients."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from stagegrad._partition.trees import size_of
 from stagegrad.pipelining._runtime.peers import Peers
 from stagegrad.pipelining._training.batches import Batch, map_tensors, named_tensors
 
@@ -52,6 +53,21 @@ def on_device(batch: Batch, device: torch.device) -> Batch:
         return copies[tensor]
 
     return map_tensors(batch, moved)
+
+
+def copied_bytes(batch: Batch, device: torch.device) -> int:
+    """Return what `on_device` allocates."""
+    return size_of(list({one for _, one in named_tensors(batch) if one.device != device}))
+
+
+def without_item_count(batch: Batch) -> tuple[Batch, Any]:
+    """Take out `num_items_in_batch`, which a `transformers` trainer puts among a model's inputs."""
+    x, kwargs, items = batch.x, batch.kwargs, None
+    if isinstance(x, Mapping) and "num_items_in_batch" in x:
+        items = (x := dict(x)).pop("num_items_in_batch")
+    if isinstance(kwargs, Mapping) and "num_items_in_batch" in kwargs:
+        items = (kwargs := dict(kwargs)).pop("num_items_in_batch")
+    return Batch(x, batch.target, kwargs), items
 
 
 def host_copies(microbatch: Batch, given: Batch) -> list[tuple[Tensor, Tensor]]:

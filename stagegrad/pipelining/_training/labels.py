@@ -5,6 +5,8 @@ the loss. So a trial records the calls that lead from the batch to each cross-en
 each step repeats just those. The step also counts for real, and so checks this forecast.
 """
 
+import functools
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +21,7 @@ from stagegrad._torch.tensors import base_of, tree_map
 from stagegrad.pipelining._training.batches import Batch, named_tensors
 
 _ENTROPIES = {F.cross_entropy, F.nll_loss, getattr(F, "linear_cross_entropy", F.nll_loss)}
+_SIZED = re.compile("view|reshape|expand|repeat|narrow|unflatten|^new_")
 _RESHAPES = {"view", "reshape", "flatten", "contiguous", "view_as", "reshape_as"}
 
 
@@ -47,11 +50,11 @@ def _count_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
 
 
 class Counter(TorchFunctionMode):
-    """Counts the labels of each mean as it is taken. One with a `divisor` is divided by that."""
+    """Counts the labels of each mean as it is taken. One with a factor is multiplied by it."""
 
-    def __init__(self, divisors: Sequence[float | None]) -> None:
+    def __init__(self, factors: Sequence[float | None]) -> None:
         super().__init__()
-        self._divisors = divisors
+        self._factors = factors
         self.counts: list[Tensor] = []
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -59,9 +62,12 @@ class Counter(TorchFunctionMode):
         if _is_mean_entropy(function, kwargs) and not torch.compiler.is_compiling():
             number = len(self.counts)
             self.counts.append(_count_of(args, kwargs))
-            if number < len(self._divisors) and (divisor := self._divisors[number]) is not None:
+            factor = self._factors[number] if number < len(self._factors) else None
+            if factor == 0:  # it has no labels, and its mean would be NaN
                 summed = {k: v for k, v in kwargs.items() if k not in ("size_average", "reduce")}
-                return function(*args, **summed | {"reduction": "sum"}) / divisor
+                return function(*args, **summed | {"reduction": "sum"})
+            if factor is not None:
+                return function(*args, **kwargs) * factor
         return function(*args, **kwargs)
 
 
@@ -77,6 +83,7 @@ class _Call(NamedTuple):
     reads: list[int]
     makes: list[int]
     writes: int | None  # the slot of the memory that it changes in place
+    takes_sizes: bool  # whether its numbers may come of a shape, and are not values of labels
 
 
 class Term(NamedTuple):
@@ -100,16 +107,24 @@ class Term(NamedTuple):
         values = {slot: inputs[name].detach().clone() for slot, name in self.sources.items()}
         device, sizes = next(iter(values.values())).device, self._new_sizes(inputs)
 
-        def filled(value: Any) -> Any:
+        def filled(call: _Call, value: Any) -> Any:
             if isinstance(value, _Slot):
                 return values[value.number]
             if isinstance(value, slice):
-                return slice(*map(filled, (value.start, value.stop, value.step)))
-            return device if isinstance(value, torch.device) else _resized(value, sizes)
+                ends = value.start, value.stop
+                return slice(
+                    *(filled(call, end) if _is_slot(end) else _bound(end, sizes) for end in ends),
+                    value.step,
+                )
+            if isinstance(value, torch.device):
+                return device
+            return _resized(value, sizes) if call.takes_sizes else value
 
         try:
             for call in self.calls:
-                args, kwargs = tree_map(filled, call.arguments, is_leaf=_is_slot)
+                args, kwargs = tree_map(
+                    functools.partial(filled, call), call.arguments, is_leaf=_is_slot
+                )
                 values.update(
                     zip(call.makes, tensors_in(call.function(*args, **kwargs)), strict=True)
                 )
@@ -134,9 +149,11 @@ class Term(NamedTuple):
 def _resized(value: Any, sizes: dict[int, int]) -> Any:
     if isinstance(value, torch.Size):
         return torch.Size(_resized(size, sizes) for size in value)
-    if type(value) is not int or abs(value) < 2:
-        return value
-    return sizes.get(value, value) if value > 0 else -sizes.get(-value, -value)
+    return sizes.get(value, value) if type(value) is int and value > 1 else value
+
+
+def _bound(end: Any, sizes: dict[int, int]) -> Any:
+    return -_resized(-end, sizes) if type(end) is int and end < 0 else _resized(end, sizes)
 
 
 def _is_slot(value: object) -> bool:
@@ -165,6 +182,7 @@ class Recorder(TorchFunctionMode):
         self._tensors: list[Tensor] = []  # by slot. Keeping them keeps their ids apart.
         self._slots: dict[int, int] = {}
         self._sources = {self._new_slot(tensor): name for name, tensor in self._inputs.items()}
+        self._from_batch = set(self._sources)  # the slots that depend on an input's values
         self._calls: list[_Call] = []
         self._sizes: set[int] = set()
 
@@ -220,7 +238,10 @@ class Recorder(TorchFunctionMode):
         arguments = tree_map(slot, (args, kwargs), is_leaf=_is_slot)
         makes = [self._new_slot(one) for one in tensors_in(result)]
         writes = None if written is None else self._slots.get(id(written))
-        self._calls.append(_Call(function, arguments, reads, makes, writes))
+        has_labels = not self._from_batch.isdisjoint(reads)
+        self._from_batch.update(makes if has_labels else ())
+        takes_sizes = not has_labels or _SIZED.search(function.__name__) is not None
+        self._calls.append(_Call(function, arguments, reads, makes, writes, takes_sizes))
 
     def _term(self, target: Tensor, kwargs: dict[str, Any]) -> Term:
         last = self._slots.get(id(target), -1)

@@ -22,6 +22,7 @@ from stagegrad.pipelining._training.gradients import overflow_of, spread_overflo
 from stagegrad.pipelining._training.inputs import (
     InputGradients,
     checksum,
+    copied_bytes,
     digest,
     form_of,
     host_copies,
@@ -32,7 +33,7 @@ from stagegrad.pipelining._training.local import LocalModel
 from stagegrad.pipelining._training.streams import draw, streams
 from stagegrad.pipelining._training.weighing import MISCOUNTED, Shares
 
-_FIGURES = 6  # that begin a rank's row in the exchange before a step
+_FIGURES = 7  # that begin a rank's row in the exchange before a step
 _DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 
 
@@ -43,6 +44,7 @@ class Start(NamedTuple):
     forms: list[Any]  # of each microbatch
     mode: tuple[float, ...]  # each rank's settings that may change what a layer does
     seed: int
+    copied: int  # the most bytes that a rank has copied to its device
     forecast: list[float]
     items: float | None
     inputs: InputGradients
@@ -95,12 +97,14 @@ class Steps:
                     model.weighing.forecast(parts, tasks, rows) if has_loss else numbers[_FIGURES:]
                 )
             form = digest((call, [form[0] for form in forms], items is None))
-            figures = form, checksum(placed, peers.device), self.mode(), number, has_loaded
-            numbers = [*figures, _as_number(items), *forecast]
+            size, total = copied_bytes(batch, peers.device), checksum(placed, peers.device)
+            numbers = [form, total, self.mode(), number, size, has_loaded, _as_number(items)]
+            numbers = [*numbers, *forecast]
         except Exception as caught:
             error = caught
         table = peers.agree(error, [*numbers, *ties.figures()])
-        shapes, values, mode, seeds, loads, given = list(zip(*table, strict=True))[:_FIGURES]
+        columns = list(zip(*table, strict=True))
+        shapes, values, mode, seeds, copied, loads, given = columns[:_FIGURES]
         if len(set(shapes)) > 1 or len(set(values)) > 1 or len(set(map(repr, given))) > 1:
             difference = "shapes, or in what they are to do" if len(set(shapes)) > 1 else "values"
             raise ValueError(
@@ -114,7 +118,8 @@ class Steps:
         # With the batch in it, replicas draw other masks, and tensor-parallel ranks the same.
         seed = int(seeds[0]) + int(values[0]) * 65_537
         forecasts, count = table[0][_FIGURES : len(numbers)], None if items is None else given[0]
-        return Start(tasks, forms, mode, seed, forecasts, count, inputs, len(set(loads)) > 1)
+        shared = mode, seed, int(max(copied)), forecasts, count
+        return Start(tasks, forms, *shared, inputs, len(set(loads)) > 1)
 
     def loss(self, start: Start, trains: bool) -> Tensor:
         """Run a step or an evaluation, and return its loss."""
@@ -127,7 +132,7 @@ class Steps:
         def counting(number: int, is_wanted: bool) -> contextlib.AbstractContextManager[Any]:
             if not (is_wanted and weighing.watches):
                 return contextlib.nullcontext()
-            counter = Counter(shares.divisors[number])
+            counter = Counter(shares.factors[number])
             seen[number] = counter.counts
             return counter
 

@@ -102,8 +102,9 @@ class Ties:
                 self._assign(tie, tie.weight, self._shared(tie, self._values(tie, tie.weight)))
 
     def _values(self, tie: Tie, tensor: Tensor) -> Tensor:
-        is_whole = tie.name in self._unalike and isinstance(tensor, DTensor)
-        return tensor.full_tensor() if is_whole else local_part(tensor)  # type: ignore[attr-defined]
+        if tie.name in self._unalike and isinstance(tensor, DTensor):
+            return tensor.to(self._peers.device).full_tensor()  # type: ignore[attr-defined,no-any-return]
+        return local_part(tensor)
 
     def _assign(self, tie: Tie, tensor: Tensor, values: Tensor) -> None:
         if tie.name in self._unalike and isinstance(tensor, DTensor):

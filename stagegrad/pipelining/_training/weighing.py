@@ -23,7 +23,7 @@ class Shares(NamedTuple):
     numbers: list[int]  # of the microbatches that run; one may stand in for another
     shares: list[float]  # of each in the step's mean
     scale: float  # of that mean, for `num_items_in_batch`
-    divisors: list[list[float | None]]  # for each, of the cross-entropies that need their own
+    factors: list[list[float | None]]  # for each, of the cross-entropies that need their own
     counts: list[list[float]]  # for each, the forecast of each cross-entropy's count
 
 
@@ -154,26 +154,26 @@ class Weighing:
             heaviest = numbers[shares.index(max(shares))] if numbers else 0
             numbers += [heaviest] * (self._microbatches - len(numbers))
             shares += [0.0] * (len(numbers) - len(shares))
-        divisors = [
-            self._divisors(counts[number], totals, share)
+        factors = [
+            self._factors(counts[number], totals, share)
             for number, share in zip(numbers, shares, strict=True)
         ]
-        return Shares(numbers, shares, scale, divisors, [counts[number] for number in numbers])
+        return Shares(numbers, shares, scale, factors, [counts[number] for number in numbers])
 
-    def _divisors(self, counts: list[float], totals: list[float], share: float) -> list[Any]:
+    def _factors(self, counts: list[float], totals: list[float], share: float) -> list[Any]:
         """Make each of several means that of its own labels in the whole batch, and none 0 / 0."""
-        divisors: list[float | None] = [None] * len(self._terms)
+        factors: list[float | None] = [None] * len(self._terms)
         for index, count, total in zip(self._counted, counts, totals, strict=False):
             if not (count and math.isclose(count, total * share)):
-                divisors[index] = total * share or 1.0
-        return divisors
+                factors[index] = count / (total * share or 1.0)
+        return factors
 
     def mismatch(self, shares: Shares, seen: dict[int, list[Tensor]], is_absolute: bool) -> Number:
         """Return whether the labels that the loss was given differ from the forecast."""
         numbers = [number for number in seen if shares.shares[number]]
         if not numbers or any(len(seen[number]) != len(self._terms) for number in numbers):
             # The loss was compiled, or has other terms in this mode, so none can be checked.
-            return any(divisor is not None for n in numbers for divisor in shares.divisors[n])
+            return any(factor is not None for n in numbers for factor in shares.factors[n])
         real = torch.stack([seen[n][i] for n in numbers for i in self._counted])
         real = real.view(len(numbers), -1)
         forecast = torch.tensor([shares.counts[n] for n in numbers], dtype=real.dtype, device="cpu")
