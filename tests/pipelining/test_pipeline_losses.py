@@ -47,6 +47,14 @@ def with_a_write_through_a_view(logits, y):
     return cross_entropy(logits, y)
 
 
+def past_the_end(logits, y):
+    """As in question answering, where the classes are the positions."""
+    length = logits.size(1)
+    return F.cross_entropy(
+        logits[..., 0], (2 * y[:, -1].abs()).clamp(0, length), ignore_index=length
+    )
+
+
 LOSSES = {
     "plain": cross_entropy,
     "shifted": lambda z, y: cross_entropy(z[:, :-1], y[:, 1:]),
@@ -57,6 +65,8 @@ LOSSES = {
     "sizes": with_sizes_from_the_logits,
     "written": with_a_write_through_a_view,
     "a label like a size": lambda z, y: cross_entropy(z[: len(z)], y.masked_fill(y == 2, -100)),
+    "a float mask": lambda z, y: cross_entropy(z, (y - 200.0 * (y == 1)).clamp(min=-100).long()),
+    "ignored past the end": past_the_end,
     "soft labels too": lambda z, y: cross_entropy(z, y) + F.cross_entropy(z.mT, z.mT.softmax(1)),
     "two means": lambda z, y: cross_entropy(z, y) + 0.3 * cross_entropy(z[:, :2], y[:, 2:4]),
 }

@@ -89,15 +89,12 @@ class _Call(NamedTuple):
 class Term(NamedTuple):
     """One cross-entropy with a mean, and how its target comes of the batch."""
 
-    sources: dict[
-        int, str
-    ]  # each slot that is an input, with its name. Without any, it is unknown.
+    sources: dict[int, str]  # the inputs' names, by slot. Without any, the count is unknown.
     calls: list[_Call]
     target: int
     weight: Tensor | None
     ignored: int | None
-    shapes: dict[str, torch.Size]  # the example's, of the sources
-    sizes: frozenset[int]  # that the loss has asked a tensor for
+    shapes: dict[str, torch.Size]  # of the example's inputs, with the sources last
 
     def forecast(self, task: Task) -> Tensor | None:
         """Return a microbatch's count, or None if that cannot be told from the batch."""
@@ -105,55 +102,52 @@ class Term(NamedTuple):
         if not self.sources or not inputs.keys() >= set(self.sources.values()):
             return None
         values = {slot: inputs[name].detach().clone() for slot, name in self.sources.items()}
-        device, sizes = next(iter(values.values())).device, self._new_sizes(inputs)
+        device, (lengths, sizes) = next(iter(values.values())).device, self._new_sizes(inputs)
+
+        def bound(end: Any) -> Any:
+            if isinstance(end, _Slot):
+                return values[end.number]
+            is_from_end = type(end) is int and end < 0
+            return -_resized(-end, lengths) if is_from_end else _resized(end, lengths)
 
         def filled(call: _Call, value: Any) -> Any:
             if isinstance(value, _Slot):
                 return values[value.number]
             if isinstance(value, slice):
-                ends = value.start, value.stop
-                return slice(
-                    *(filled(call, end) if _is_slot(end) else _bound(end, sizes) for end in ends),
-                    value.step,
-                )
+                return slice(bound(value.start), bound(value.stop), value.step)
             if isinstance(value, torch.device):
                 return device
+            if call.function.__name__.startswith("clamp"):  # of positions in the sequence
+                return _resized(value, lengths)
             return _resized(value, sizes) if call.takes_sizes else value
 
         try:
             for call in self.calls:
-                args, kwargs = tree_map(
-                    functools.partial(filled, call), call.arguments, is_leaf=_is_slot
-                )
-                values.update(
-                    zip(call.makes, tensors_in(call.function(*args, **kwargs)), strict=True)
-                )
-            return count_labels(values[self.target], self.weight, self.ignored)
+                fill = functools.partial(filled, call)
+                args, kwargs = tree_map(fill, call.arguments, is_leaf=_is_slot)
+                made = tensors_in(call.function(*args, **kwargs))
+                values.update(zip(call.makes, made, strict=True))
+            return count_labels(values[self.target], self.weight, _resized(self.ignored, lengths))
         except (RuntimeError, IndexError, ValueError):  # they hold only for the example's sizes
             return None
 
-    def _new_sizes(self, inputs: dict[str, Tensor]) -> dict[int, int]:
-        """Return what has become of the numbers that the loss may have made of a shape."""
-        sizes = {}
+    def _new_sizes(self, inputs: dict[str, Tensor]) -> tuple[dict[int, int], dict[int, int]]:
+        """Return what has become of the numbers that may stand for a length, and for any size."""
+        lengths, others = {}, {}
         for name, shape in self.shapes.items():
-            now = inputs[name].shape
-            for old, new in zip(shape, now, strict=False):
-                for shift in (1, 0) if {old, old - 1} & self.sizes else ():
-                    sizes[shape[0] * (old - shift)] = now[0] * (new - shift)
-            for old, new in zip(shape, now, strict=False):
-                for shift in (1, 0) if {old, old - 1} & self.sizes else ():
-                    sizes[old - shift] = new - shift
-        return sizes
+            if name in inputs and len(now := inputs[name].shape) == len(shape) > 0:
+                others[shape[0]] = now[0]
+                for old, new in zip(shape[1:2], now[1:2], strict=True):
+                    for shift in 1, 0:
+                        lengths[old - shift] = new - shift
+                        others[shape[0] * (old - shift)] = now[0] * (new - shift)
+        return lengths, others | lengths
 
 
 def _resized(value: Any, sizes: dict[int, int]) -> Any:
     if isinstance(value, torch.Size):
         return torch.Size(_resized(size, sizes) for size in value)
     return sizes.get(value, value) if type(value) is int and value > 1 else value
-
-
-def _bound(end: Any, sizes: dict[int, int]) -> Any:
-    return -_resized(-end, sizes) if type(end) is int and end < 0 else _resized(end, sizes)
 
 
 def _is_slot(value: object) -> bool:
@@ -184,7 +178,6 @@ class Recorder(TorchFunctionMode):
         self._sources = {self._new_slot(tensor): name for name, tensor in self._inputs.items()}
         self._from_batch = set(self._sources)  # the slots that depend on an input's values
         self._calls: list[_Call] = []
-        self._sizes: set[int] = set()
 
     def watching(self, finish: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         """Return a `finish` that tells the recorder when it begins."""
@@ -203,15 +196,10 @@ class Recorder(TorchFunctionMode):
             self.means.append(torch.ones_like(result).requires_grad_())
             return self.means[-1].clone()
         name = getattr(function, "__name__", "")
-        if isinstance(result, int | torch.Size):
-            if self.before_finish is not None:
-                self._sizes.update([result] if isinstance(result, int) else result)
-            return result
-        is_write = name == "__setitem__" or (
-            bool(args) and result is args[0] and name.endswith("_")
-        )
+        is_in_place = name.endswith("_") and bool(args) and result is args[0]
+        is_write = is_in_place or name == "__setitem__"
         made = tensors_in(args[0] if is_write else result)
-        if made and not any(one.is_floating_point() or one.is_complex() for one in made):
+        if made:
             self._record(function, args, kwargs, result, made[0] if is_write else None)
         return result
 
@@ -225,10 +213,12 @@ class Recorder(TorchFunctionMode):
 
     def _record(self, function: Any, args: Any, kwargs: Any, result: Any, written: Any) -> None:
         given = tensors_in((args, kwargs))
+        reads = [self._slots[id(one)] for one in given if id(one) in self._slots]
+        has_labels = not self._from_batch.isdisjoint(reads)
         if any(one.is_floating_point() and id(one) not in self._slots for one in given):
             return  # it depends on the model
-        reads = [self._slots[id(one)] for one in given if id(one) in self._slots]
-        if given and not reads:
+        is_float = any(one.is_floating_point() for one in tensors_in(result))
+        if (given and not reads) or (is_float and not has_labels):
             return
 
         def slot(value: Any) -> Any:
@@ -238,7 +228,6 @@ class Recorder(TorchFunctionMode):
         arguments = tree_map(slot, (args, kwargs), is_leaf=_is_slot)
         makes = [self._new_slot(one) for one in tensors_in(result)]
         writes = None if written is None else self._slots.get(id(written))
-        has_labels = not self._from_batch.isdisjoint(reads)
         self._from_batch.update(makes if has_labels else ())
         takes_sizes = not has_labels or _SIZED.search(function.__name__) is not None
         self._calls.append(_Call(function, arguments, reads, makes, writes, takes_sizes))
@@ -247,15 +236,19 @@ class Recorder(TorchFunctionMode):
         last = self._slots.get(id(target), -1)
         needed, calls = {last} - {-1}, list[_Call]()
         for call in reversed(self._calls):
-            if call.makes == [last] and not calls and call.function.__name__ in _RESHAPES:
+            is_reshape = call.function.__name__ in _RESHAPES and not target.is_floating_point()
+            if call.makes == [last] and not calls and is_reshape:
                 needed = {last := call.reads[0]}  # a count is the same in any shape
             elif needed.intersection(call.makes) or self._writes_to(call, needed):
                 needed.update(call.reads)
                 calls.insert(0, call)
         sources = {slot: name for slot, name in self._sources.items() if slot in needed}
-        shapes = {name: self._inputs[name].shape for name in sources.values()}
+        names = sorted(self._inputs, key=lambda name: name in sources.values())
+        shapes = {
+            name: self._inputs[name].shape for name in names if not self._inputs[name].is_nested
+        }
         settings = kwargs.get("weight"), kwargs.get("ignore_index")
-        return Term(sources, calls, last, *settings, shapes, frozenset(self._sizes))
+        return Term(sources, calls, last, *settings, shapes)
 
     def _writes_to(self, call: _Call, slots: Iterable[int]) -> bool:
         return call.writes is not None and self._memory_of(call.writes) in map(
