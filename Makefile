@@ -1,15 +1,18 @@
 PYTHON ?= python3
 VENV ?= .venv
 CLIENTS_VENV ?= .venv-clients
+TITAN_VENV ?= .venv-titan
 TORCH ?= torch==2.13.0
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 BIN := $(abspath $(VENV))/bin
 CLIENTS_BIN := $(abspath $(CLIENTS_VENV))/bin
+TITAN_BIN := $(abspath $(TITAN_VENV))/bin
 
+PYTHON_SOURCES := $(shell find stagegrad -name '*.py' ! -name _built_for.py)
 CYTHON_SOURCES := $(shell find stagegrad -name '*.pyx' -o -name '*.pxd')
 EXTENSION_SOURCES := setup.py pyproject.toml $(CYTHON_SOURCES) $(wildcard _build/*.py stagegrad/csrc/* stagegrad/csrc/*/*)
 
-.PHONY: build demo test test-full test-asan test-wheel test-matrix test-clients test-models test-gpu lint bench compare clean
+.PHONY: build demo test test-full test-asan test-wheel test-matrix test-clients test-titan test-models test-gpu lint bench compare clean
 
 build: $(VENV)/.built
 
@@ -31,6 +34,18 @@ $(CLIENTS_VENV)/.installed: $(wildcard tests/clients/requirements*.txt)
 
 $(CLIENTS_VENV)/.built: $(CLIENTS_VENV)/.installed $(EXTENSION_SOURCES)
 	$(CLIENTS_BIN)/pip install --quiet --no-build-isolation --no-deps --editable .
+	touch $@
+
+$(TITAN_VENV)/.installed: tests/clients/titan/requirements.txt
+	$(PYTHON) -m venv $(TITAN_VENV)
+	$(TITAN_BIN)/pip install --quiet uv
+	$(TITAN_BIN)/uv pip install --quiet --python $(TITAN_BIN)/python -r $<
+	touch $@
+
+# Not editable, since the extensions in the checkout are built against another torch.
+$(TITAN_VENV)/.built: $(TITAN_VENV)/.installed $(EXTENSION_SOURCES) $(PYTHON_SOURCES)
+	rm -rf build/lib.*
+	$(TITAN_BIN)/pip install --quiet --no-build-isolation --no-deps .
 	touch $@
 
 demo: build
@@ -60,6 +75,11 @@ test-gpu:
 
 test-clients: $(CLIENTS_VENV)/.built
 	PATH="$(CLIENTS_BIN):$$PATH" $(CLIENTS_BIN)/pytest tests/clients
+	$(MAKE) test-titan
+
+# Not in the root, where the ranks would import the checkout. uv leaves compiling to the first import.
+test-titan: $(TITAN_VENV)/.built
+	cd tests/clients && PYTHONDONTWRITEBYTECODE= PATH="$(TITAN_BIN):$$PATH" $(TITAN_BIN)/pytest titan
 
 lint: build
 	$(BIN)/ruff check .
@@ -79,5 +99,5 @@ compare: build
 	$(BIN)/python -m bench.compare
 
 clean:
-	rm -rf $(VENV) $(CLIENTS_VENV) .asv build dist *.egg-info stagegrad/_built_for.py
+	rm -rf $(VENV) $(CLIENTS_VENV) $(TITAN_VENV) .asv build dist *.egg-info stagegrad/_built_for.py
 	find stagegrad -name '*.so' -delete

@@ -1,32 +1,38 @@
-"""torchtitan's trainer with stagegrad's stage, compile backend and fitted schedules."""
+"""torchtitan's trainer with stagegrad's stage and fitted schedules."""
 
 import copy
 import dataclasses
-import functools
 import importlib.metadata
-import itertools
+import logging
 from collections.abc import Callable
-from typing import Any, TypeVar
-from unittest import mock
+from typing import Any, ClassVar, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from stagegrad._engine.arguments import to_flag, to_limit
-from stagegrad._torch.compiled_modules import compiled_in_place
-from stagegrad._torch.presplit import accept_presplit_batches
-from stagegrad.pipelining import PipelineStage
+from stagegrad._torch import titan
+from stagegrad.pipelining import FittedSchedule, PipelineStage
+from stagegrad.pipelining._adapters.steps import our_stages
 from stagegrad.schedules import Cost, Schedule, measure
 
 __all__ = ["measure_layers", "use_stagegrad"]
 
 _Config = TypeVar("_Config")  # torchtitan's Trainer.Config
 
-_SUPPORTED = "0.3."
-_BACKENDS = {"inductor": "stagegrad", "aot_eager": "stagegrad_aot_eager"}
-_INNER_BACKENDS = {ours: inner for inner, ours in _BACKENDS.items()}
+_SUPPORTED = "0.4."
 # torchtitan logs the loss from the first rank under this name, and else from the last.
 _LOGS_FROM_FIRST_RANK = "ZBVZeroBubble"
+# Each sets something of the cut or the order.
+_CONTRADICTING = (
+    "pipeline_parallel_module_fqns_per_model_part",
+    "pipeline_parallel_layers_per_stage",
+    "pipeline_parallel_schedule_csv",
+    "pipeline_parallel_max_outstanding_sends",
+    "pp_max_unsharded_active_stages",
+)
+
+_logger = logging.getLogger(__name__)
 
 
 def use_stagegrad(
@@ -38,9 +44,6 @@ def use_stagegrad(
 ) -> _Config:
     """Return a copy of a `Trainer.Config` whose pipeline runs stagegrad's stage.
 
-    Its compile backend becomes stagegrad's counterpart, since a block that another backend has
-    compiled leaves nothing for W. Call this last, once the config has its model spec.
-
     Args:
         config: What one of torchtitan's config functions returns. It is not changed.
         hold_limit: As for `PipelineStage`: the most bytes that may wait for W in one stage.
@@ -48,35 +51,33 @@ def use_stagegrad(
         schedule: A cut, placement and order to use instead of torchtitan's. Its layers are the
             embedding, each block and the head, as `measure_layers` returns them.
     """
-    new = copy.copy(_checked(config))
-    spec = new.model_spec
-    if spec.pipelining_fn is None:
-        raise ValueError(f"torchtitan cannot pipeline {spec.name}: it has no pipelining_fn")
-    if isinstance(spec.pipelining_fn, _Pipelining):
+    given = _checked(config)
+    trainer = titan.trainer_class(given)
+    if issubclass(trainer, _Splitting):
         raise ValueError("use_stagegrad has been applied to this config. Pass all options at once.")
     if not isinstance(schedule, Schedule | None):
         raise TypeError(
             f"schedule must be a Schedule, not {type(schedule).__name__}. Get one from "
             "stagegrad.schedules.fit or Schedule.load."
         )
-    pipelining = _Pipelining(
-        spec.pipelining_fn, to_limit(hold_limit, "hold_limit"), to_flag(fuse, "fuse"), schedule
-    )
-    new.model_spec = dataclasses.replace(
-        spec,
-        pipelining_fn=pipelining,
-        parallelize_fn=functools.partial(_with_our_backend, spec.parallelize_fn),
-    )
-    backend = _BACKENDS.get(new.compile.backend, new.compile.backend)
-    new.compile = dataclasses.replace(new.compile, backend=backend)
+
+    # A config builds the class in which its own class is defined.
+    class Trainer(_Splitting, trainer):  # type: ignore[misc, valid-type]
+        _options = _Options(to_limit(hold_limit, "hold_limit"), to_flag(fuse, "fuse"), schedule)
+
+        @dataclasses.dataclass(kw_only=True, slots=True)
+        class Config(type(given)):  # type: ignore[misc]
+            pass
+
+    fields = {f.name: getattr(given, f.name) for f in dataclasses.fields(given) if f.init}
     if schedule is not None:
-        new.parallelism = dataclasses.replace(
-            new.parallelism,
+        fields["parallelism"] = dataclasses.replace(
+            given.parallelism,
             pipeline_parallel_degree=len(schedule.actions),
             pipeline_parallel_schedule=_name_for(schedule),
             pipeline_parallel_layers_per_stage=None,
         )
-    return new  # type: ignore[no-any-return]
+    return Trainer.Config(**fields)
 
 
 def _checked(config: Any) -> Any:
@@ -87,156 +88,132 @@ def _checked(config: Any) -> Any:
     if not version.startswith(_SUPPORTED):
         raise RuntimeError(
             f"stagegrad works with torchtitan {_SUPPORTED}x, and {version} builds its pipeline "
-            "in another way. Install torchtitan==0.3.0."
+            "in another way. Install torch 2.15 and torchtitan==0.4.0, and then stagegrad again."
         )
     from torchtitan.trainer import Trainer
 
     if not isinstance(config, Trainer.Config):
         raise TypeError(f"config must be a torchtitan Trainer.Config, not {type(config).__name__}")
-    if config.model_spec is None:
-        raise ValueError("config.model_spec is None. Set it first.")
     return config
 
 
-def _with_our_backend(
-    parallelize: Callable[..., Any], model: nn.Module, *, compile_config: Any, **settings: Any
-) -> Any:
-    """Call a function of torchtitan's that compiles blocks.
-
-    With FlexAttention it refuses any backend that it does not know. So it is told the one that
-    ours is built on, and sets all up for that. Nothing is compiled before the first call.
-    """
-    ours = compile_config.backend
-    if ours not in _INNER_BACKENDS:
-        return parallelize(model, compile_config=compile_config, **settings)
-    compiled_before = compiled_in_place(model)
-    known = dataclasses.replace(compile_config, backend=_INNER_BACKENDS[ours])
-    result = parallelize(model, compile_config=known, **settings)
-    for block in compiled_in_place(model if result is None else result):
-        if block not in compiled_before:
-            block.compile(backend=ours, fullgraph=True)
-    return result
-
-
 @dataclasses.dataclass(frozen=True)
-class _Pipelining:
-    """A model spec's `pipelining_fn`: the model's own, with some of what it calls swapped.
-
-    torchtitan has no setting for the class of its stages. The swap lasts for this one call.
-    """
-
-    original: Callable[..., Any]
+class _Options:
     hold_limit: int | None
     fuse: bool
     schedule: Schedule | None
 
-    def __call__(self, model: nn.Module, **settings: Any) -> Any:
-        from torchtitan.distributed import pipeline_parallel
 
-        stages: list[PipelineStage] = []
+class _Splitting:
+    """Goes in front of a torchtitan trainer, and swaps some of what builds its pipeline.
+
+    torchtitan has no setting for the class of its stages. The swap ends with the constructor.
+    """
+
+    _options: ClassVar[_Options]
+    engine: Any
+
+    def __init__(self, config: Any) -> None:
+        self._stages: list[PipelineStage] = []
+        self._steps = 0
+        options = self._options
 
         def build_stage(part: nn.Module, index: int, *args: Any, **kwargs: Any) -> PipelineStage:
-            limit = self._limit_of(index, settings["parallel_dims"])
-            stages.append(
-                PipelineStage(part, index, *args, hold_limit=limit, fuse=self.fuse, **kwargs)
-            )
-            return stages[-1]
+            limit = options.hold_limit
+            # The first stage's all-to-alls move with the work that a limit runs early. Ranks with
+            # different numbers of tokens would disagree on when that is, and wait for each other.
+            if limit and index == 0 and config.parallelism.expert_parallel_degree > 1:
+                limit = 0
+            stage = PipelineStage(part, index, *args, hold_limit=limit, fuse=options.fuse, **kwargs)
+            self._stages.append(stage)
+            return stage
 
-        swaps: dict[str, Any] = {"PipelineStage": build_stage}
-        if self.schedule is not None:
-            _check_schedule(self.schedule, model, settings["parallelism"], settings["training"])
-            swaps |= _swaps_for(self.schedule)
-        with mock.patch.multiple(pipeline_parallel, **swaps):
-            runtime, *rest = self.original(model, **settings)
-        if not stages:
+        fitted = {} if options.schedule is None else _builders_for(options.schedule, config)
+        with titan.building_with(stage=build_stage, **fitted):
+            super().__init__(config)  # type: ignore[call-arg]
+        if self.engine.parallelism_context.pp_enabled and not (
+            self._stages and our_stages(self.engine.pp_schedule) == self._stages
+        ):
+            self.close()  # type: ignore[attr-defined]
             raise RuntimeError(
-                f"This model's pipelining_fn, {self.original!r}, does not build its stages through "
-                "torchtitan's pipeline_llm. Have it use stagegrad.pipelining.PipelineStage itself."
+                f"{self.engine.model_cls.__name__} builds pipeline stages of its own, which "
+                "use_stagegrad cannot replace. Train it without use_stagegrad."
             )
-        accept_presplit_batches(runtime)
-        _log_summaries_once(runtime, stages)
-        return runtime, *rest
 
-    def _limit_of(self, stage: int, parallel_dims: Any) -> int | None:
-        # The first stage's all-to-alls move with the work that a limit runs early. Ranks with
-        # different numbers of tokens would disagree on when that is, and wait for each other.
-        if self.hold_limit and stage == 0 and parallel_dims.ep_enabled:
-            return 0
-        return self.hold_limit
-
-
-def _log_summaries_once(runtime: Any, stages: list[PipelineStage]) -> None:
-    """Log what the stages did in the second training step. The first compiles and warms up."""
-    from torchtitan.tools.logging import logger
-
-    run_step, steps = runtime.step, itertools.count(1)
-
-    def step(*args: Any, **kwargs: Any) -> Any:
-        result = run_step(*args, **kwargs)
-        if torch.is_grad_enabled() and next(steps) == 2:
-            for stage in stages:
-                logger.info("%s", stage.summary())
+    def train_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Log what the stages did in the second step. The first compiles and warms up."""
+        result = super().train_step(*args, **kwargs)  # type: ignore[misc]
+        self._steps += 1
+        if self._steps == 2:
+            for stage in self._stages:
+                _logger.info("%s", stage.summary())
         return result
-
-    runtime.step = step
 
 
 def _name_for(schedule: Schedule) -> str:
     return _LOGS_FROM_FIRST_RANK if schedule.placement[-1] == 0 else "Interleaved1F1B"
 
 
-def _check_schedule(schedule: Schedule, model: Any, parallelism: Any, training: Any) -> None:
-    """Compare it with the config, which the command line may have changed since."""
-    microbatches = training.local_batch_size // parallelism.pipeline_parallel_microbatch_size
-    layers = sum(map(len, schedule.stages))
+def _layer_names(blocks: int) -> list[list[str]]:
+    """Return the modules of each layer that a schedule counts."""
+    return [["tok_embeddings"], *([f"layers.{i}"] for i in range(blocks)), ["norm", "lm_head"]]
+
+
+def _check_schedule(schedule: Schedule, config: Any) -> None:
+    from torchtitan.distributed.cuda_graph import cuda_graphs_supported
+
+    parallelism, layers = config.parallelism, sum(map(len, schedule.stages))
     for what, planned, actual in (
         ("ranks", len(schedule.actions), parallelism.pipeline_parallel_degree),
-        ("microbatches", schedule.microbatches, microbatches),
-        ("layers (the embedding, the blocks and the head)", layers, len(model.layers) + 2),
+        ("microbatches", schedule.microbatches, parallelism.num_pp_microbatches),
+        ("layers (the embedding, the blocks and the head)", layers, len(config.model.layers) + 2),
     ):
         if planned != actual:
             raise ValueError(
                 f"The schedule was fitted for {planned} {what}, and this job has {actual}. "
                 "Fit it again for this config."
             )
-    for name in (
-        "module_fqns_per_model_part",
-        "pipeline_parallel_layers_per_stage",
-        "pipeline_parallel_schedule_csv",
-    ):
-        if getattr(parallelism, name):
+    for name in _CONTRADICTING:
+        if getattr(parallelism, name) not in (None, ""):
             raise ValueError(f"parallelism.{name} contradicts the fitted schedule. Unset it.")
     if parallelism.pipeline_parallel_schedule != _name_for(schedule):
         raise ValueError(
             f"With this fitted schedule, leave parallelism.pipeline_parallel_schedule at "
             f"{_name_for(schedule)!r}. It only tells torchtitan which rank logs the loss."
         )
+    if not config.training.disable_cuda_graphs and cuda_graphs_supported():
+        raise ValueError(
+            "A fitted schedule reads from the device in each step, which a CUDA graph cannot "
+            "capture. Set training.disable_cuda_graphs = True, or leave out schedule=."
+        )
+    if config.dist_moe_runtime is not None:
+        raise ValueError(
+            "dist_moe_runtime plans its buffers for one of torch's schedules. Leave out schedule=."
+        )
 
 
-def _swaps_for(schedule: Schedule) -> dict[str, Callable[..., Any]]:
+def _builders_for(schedule: Schedule, config: Any) -> dict[str, Callable[..., Any]]:
     """Return what stands in for torchtitan's cut, placement and order."""
-    blocks = ([f"layers.{index}"] for index in range(sum(map(len, schedule.stages)) - 2))
-    names = [["tok_embeddings"], *blocks, ["norm", "lm_head"]]
+    names = _layer_names(sum(map(len, schedule.stages)) - 2)
 
     def cut(*_: Any) -> list[list[str]]:
         return [[name for layer in stage for name in names[layer]] for stage in schedule.stages]
 
     def stages_of(rank: int, *_: Any) -> list[int]:
+        _check_schedule(schedule, config)  # only now has the trainer applied the overrides
         return [stage for stage, owner in enumerate(schedule.placement) if owner == rank]
 
-    def build_runtime(*, stages: list[PipelineStage], loss_fn: Any, **_: Any) -> Any:
-        from stagegrad.pipelining import FittedSchedule
+    def build_runtime(*, stages: list[PipelineStage], loss_fn: Any, **_: Any) -> FittedSchedule:
+        def loss_alone(*args: Any, loss_metrics: Any = None, **kwargs: Any) -> Any:
+            loss, metrics = loss_fn(*args, **kwargs)
+            if loss_metrics is not None:
+                loss_metrics.update(metrics)
+            return loss
 
-        # torchtitan's losses come with metrics, and are already divided by the step's tokens.
-        return FittedSchedule(
-            stages, schedule, loss_fn=lambda *a, **k: loss_fn(*a, **k)[0], scale_grads=False
-        )
+        # torchtitan's losses are already divided by the step's tokens.
+        return FittedSchedule(stages, schedule, loss_alone, scale_grads=False)
 
-    return {
-        "_generate_llm_fqn_per_model_part": cut,
-        "_get_pp_rank_to_stage_indices_mapping": stages_of,
-        "_build_pipeline_schedule": build_runtime,
-    }
+    return {"cut": cut, "placement": stages_of, "order": build_runtime}
 
 
 def measure_layers(
@@ -245,7 +222,7 @@ def measure_layers(
     """Measure the embedding, each block and the head of a `Trainer.Config`'s model, for `fit`.
 
     It takes one process, and room for one layer. The layers run on one microbatch, with the
-    config's checkpointing, compilation, precision and loss, but are not sharded.
+    config's recomputation, compiled regions, precision and loss, but are not sharded.
 
     Args:
         config: What one of torchtitan's config functions returns. It is not changed.
@@ -253,19 +230,31 @@ def measure_layers(
         progress: Whether to report on stderr.
     """
     config = copy.deepcopy(_checked(config))
-    rows = config.parallelism.pipeline_parallel_microbatch_size
     if device is None:
         device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    model = _build_unsharded(config)
-    positions = torch.arange(config.training.seq_len, device=device).repeat(rows, 1)
-    tokens = positions % model.config.vocab_size
-    loss_fn = config.loss.build(compile_config=config.compile)
+    model, loss_fn = _build_unsharded(config), config.loss.build()
+    layers = _cut_into_layers(model, config)
+    if hasattr(loss_fn, "set_lm_head"):
+        titan.leave_head_to_loss(layers[-1], loss_fn)
+
+    count = config.training.num_tokens_per_microbatch_per_dp_rank
+    context = config.training.max_context_length
+    positions = torch.arange(count, device=device) % context
+    tokens = torch.arange(count, device=device) % config.model.vocab_size
+    documents = config.dataloader.max_num_documents
+    metadata = titan.attention_metadata(
+        model, positions, max_num_documents=documents, max_context_length=context
+    )
     return measure(
-        [model.tok_embeddings, *model.layers.values(), _Head(model, loss_fn)],
+        layers,
         tokens,
         target=tokens,
         loss_fn=lambda output, target: loss_fn(output, target)[0],
-        kwargs={"positions": positions, "attention_masks": _masks(model, positions)},
+        kwargs={
+            "positions": positions,
+            "attention_metadata": metadata,
+            "aux_loss_denominators": torch.tensor([count], device=device),
+        },
         device=device,
         progress=progress,
     )
@@ -273,50 +262,32 @@ def measure_layers(
 
 def _build_unsharded(config: Any) -> Any:
     """Return the model on the meta device, as a block of it computes under FSDP2."""
-    from torchtitan.config import TORCH_DTYPE_MAP, ParallelismConfig
-    from torchtitan.config.override import apply_overrides
-    from torchtitan.distributed import ParallelDims
-    from torchtitan.distributed.compile import apply_compile
+    from torchtitan.config import TORCH_DTYPE_MAP, apply_overrides
+    from torchtitan.distributed.local_compile import apply_local_compile
+    from torchtitan.models.base.module import Module
+    from torchtitan.models.common.decoder import Decoder
     from torchtitan.tools.utils import set_default_dtype
 
-    config.parallelism = ParallelismConfig()
-    config.model_spec.model.update_from_config(config=config)
     if config.override.imports:
         apply_overrides(config.override, config)
-    dtype = TORCH_DTYPE_MAP[config.training.mixed_precision_param]
-    with torch.device("meta"), set_default_dtype(dtype):
-        model = config.model_spec.model.build()
-    if not all(hasattr(model, name) for name in ("tok_embeddings", "layers", "norm", "lm_head")):
+    if not isinstance(config.model, Decoder.Config):
         raise ValueError(
-            f"{config.model_spec.name} is not one of torchtitan's decoders. Pass its layers to "
-            "stagegrad.schedules.measure yourself."
+            f"{type(config.model).__qualname__} is not one of torchtitan's decoders. Pass its "
+            "layers to stagegrad.schedules.measure yourself."
         )
-    if config.activation_checkpoint is not None:
-        config.activation_checkpoint.build(dump_folder=config.dump_folder).apply(model)
-    if config.compile.enable and "model" in config.compile.components:
-        config.compile.backend = _BACKENDS.get(config.compile.backend, config.compile.backend)
-        alone = ParallelDims.from_config(config.parallelism, 1)
-        _with_our_backend(apply_compile, model, compile_config=config.compile, parallel_dims=alone)
-    return model
+    for _, part, *_ in config.model.traverse(Module.Config, recurse=True):
+        part.param_init = None  # it varies with the depth, and would make equal blocks differ
+    dtype = TORCH_DTYPE_MAP[config.training.mixed_precision_param]
+    apply_local_compile(config.model.local_compile_regions)
+    with torch.device("meta"), set_default_dtype(dtype):
+        return titan.build_for_trial(config.model)
 
 
-def _masks(model: Any, positions: Tensor) -> Any:
-    from torchtitan.models.common.attention import FlexAttention, VarlenAttention
-
-    is_masked = any(isinstance(part, FlexAttention | VarlenAttention) for part in model.modules())
-    return model.get_attention_masks(positions=positions) if is_masked else None
-
-
-class _Head(nn.Module):
-    """The last norm and the output layer, which a chunked loss applies by itself."""
-
-    def __init__(self, model: Any, loss_fn: Any) -> None:
-        super().__init__()
-        self.norm, self.lm_head = model.norm, model.lm_head
-        self._is_in_loss = hasattr(loss_fn, "set_lm_head")
-        if self._is_in_loss:
-            loss_fn.set_lm_head(self.lm_head)
-
-    def forward(self, hidden: Tensor) -> Any:
-        hidden = self.norm(hidden)
-        return hidden if self._is_in_loss else self.lm_head(hidden)
+def _cut_into_layers(model: Any, config: Any) -> list[Any]:
+    """Make each layer a stage of its own, so that the model's own code calls it."""
+    layers = [titan.part_of(model, names) for names in _layer_names(len(model.layers))]
+    for layer in layers[1:-1]:
+        (vars(layer)["costs_as"],) = layer.layers.values()  # blocks that are alike are timed once
+        if config.activation_remat is not None:
+            config.activation_remat.apply(layer)
+    return layers

@@ -6,6 +6,8 @@ import typing
 
 import typing_extensions
 
+collect_ignore = ["titan"]  # it has an environment of its own, and runs only when it is named
+
 # Their data and models are made on the spot, so nothing may be fetched or reported.
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", WANDB_MODE="disabled")
 

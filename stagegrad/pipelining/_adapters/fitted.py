@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import schedules as _schedules
+from torch.distributed.pipelining import stage as _stage
 from torch.distributed.pipelining.stage import _normalize_model_output_as_tuple as as_tuple
 
 from stagegrad._engine.arguments import to_flag
@@ -60,6 +61,11 @@ class FittedSchedule(_schedules.PipelineScheduleMulti):
         )
         self.schedule = schedule
         self.stage_index_to_group_rank = dict(enumerate(schedule.placement))
+        # torchtitan looks here for a W, and without one computes weight gradients in B.
+        self.pipeline_order = {
+            rank: list(map(_schedules._Action.from_str, actions))
+            for rank, actions in enumerate(schedule.actions)
+        }
         self._peers = Peers(own[0].group, own[0].device)
         cores: list[Any] = [_WithBuilder(one) if one.dw_builder else one.core for one in own]
         meshes = functools.partial(_find_mesh, own)
@@ -95,7 +101,8 @@ class FittedSchedule(_schedules.PipelineScheduleMulti):
 
         def forward(index: int, number: int, module: nn.Module, given: Carried | None) -> Output:
             stage = stages[index]
-            output = module(*(given.tensors if given else arg_mbs[number]), **kwarg_mbs[number])
+            call = _in_forward_context(stage, number, module)
+            output = call(*(given.tensors if given else arg_mbs[number]), **kwarg_mbs[number])
             if not stage.is_last:
                 return Output(Carried(stage._passed_on(as_tuple(output))))
             if return_outputs:
@@ -160,6 +167,14 @@ class _WithBuilder:
 
     def weight_pass(self, number: int) -> None:
         self._runners.pop(number)()
+
+
+def _in_forward_context(stage: Any, number: int, module: nn.Module) -> Callable[..., Any]:
+    """Honour `register_forward_context`, which is new in torch 2.15."""
+    if not getattr(stage, "_forward_contexts", None):
+        return module
+    info = _stage.PipelineStageInfo(stage_index=stage.stage_index, microbatch_index=number)  # type: ignore[attr-defined]
+    return functools.partial(stage._call_with_forward_context, info, module)
 
 
 def _find_mesh(stages: list[Any], name: MeshName) -> DeviceMesh:

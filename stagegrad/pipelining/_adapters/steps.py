@@ -101,7 +101,7 @@ class _StepRunner:
     ) -> Any:
         schedule: Any = self._schedule()
         inputs = arg_mbs, kwarg_mbs, target_mbs, losses
-        stages = _our_stages(schedule)
+        stages = our_stages(schedule)
         modules = [stage.submod for stage in stages if isinstance(stage.submod, nn.Module)]
         self._refuse_after_failure()
         schedule._check_inputs(*inputs)  # nothing has been sent, so a mistake here can be retried
@@ -151,7 +151,8 @@ class _StepRunner:
             )
 
 
-def _our_stages(schedule: Any) -> list[Stepped]:
+def our_stages(schedule: Any) -> list[Stepped]:
+    """Return those of a schedule's stages that are stagegrad's."""
     is_single = isinstance(schedule, _schedules.PipelineScheduleSingle)
     stages = [schedule._stage] if is_single else schedule._stages
     return [stage for stage in stages if isinstance(stage, Stepped)]
@@ -185,7 +186,7 @@ def _with_step_runner(initialize: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(initialize)
     def wrapper(schedule: Any, *args: Any, **kwargs: Any) -> None:
         initialize(schedule, *args, **kwargs)
-        if _our_stages(schedule):
+        if our_stages(schedule):
             schedule._step_microbatches = _StepRunner(schedule)
 
     return wrapper
