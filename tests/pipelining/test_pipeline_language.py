@@ -8,13 +8,14 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from support import each
 from support.language_models import BLOCKS, language_model, tokens
 from support.orders import one_layer_each, random_schedule
 from support.ranks import on_ranks
 from support.twins import Twins, assert_trains_alike, cross_entropy
 
-from stagegrad.pipelining import Pipeline
+from stagegrad.pipelining import Microbatches, Pipeline
 from stagegrad.schedules import Cost, simulate
 
 LAYERS = BLOCKS + 2
@@ -139,3 +140,34 @@ def test_a_tied_weight_has_all_its_names_and_types_on_each_rank():
     assert isinstance(table, torch.nn.Embedding)
     assert isinstance(head, torch.nn.Linear)
     assert table.weight is head.weight
+
+
+def qwen3_vl():
+    sizes = {"hidden_size": 16, "intermediate_size": 16}
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    text = {"vocab_size": 48, "num_hidden_layers": 2, "head_dim": 8, "rope_parameters": rope}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    vision = {"depth": 2, "num_heads": 2, "patch_size": 2, "temporal_patch_size": 1}
+    vision |= {"out_hidden_size": 16, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
+    config = transformers.Qwen3VLConfig(
+        text_config=sizes | text, vision_config=sizes | vision, image_token_id=2
+    )
+    torch.manual_seed(0)
+    return transformers.Qwen3VLForConditionalGeneration(config)
+
+
+@on_ranks(2)
+def test_a_vision_tower_is_cut_too_and_may_be_skipped():
+    model, (x, _, _) = qwen3_vl(), tokens(0, rows=2)
+    uncut, text = copy.deepcopy(model), {"input_ids": x.clone(), "labels": x.clone()}
+    x[0, :4] = x[1, :2] = 2
+    patches, grids = [torch.randn(16, 12), torch.randn(8, 12)], torch.tensor([[1, 4, 4], [1, 2, 4]])
+    batch = {"input_ids": x, "labels": x, "image_grid_thw": grids, "mm_token_type_ids": (x == 2) * 1}
+    divided = batch | {"pixel_values": Microbatches(patches)}
+    # The image's merger is a block too. With four layers, only the text's blocks are cut.
+    for count in (7, 4):
+        pipeline = Pipeline(copy.deepcopy(model), divided, schedule=one_layer_each(count, 2))
+        uncut.zero_grad()
+        want = uncut(**batch, pixel_values=torch.cat(patches)).loss
+        assert_trains_alike(pipeline, uncut, pipeline.step(divided), want)
+        assert_trains_alike(pipeline, uncut, pipeline.step(text), uncut(**text).loss)
