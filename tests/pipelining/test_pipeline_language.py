@@ -148,7 +148,11 @@ def qwen3_vl():
     text = {"vocab_size": 48, "num_hidden_layers": 2, "head_dim": 8, "rope_parameters": rope}
     text |= {"num_attention_heads": 2, "num_key_value_heads": 2}
     vision = {"depth": 2, "num_heads": 2, "patch_size": 2, "temporal_patch_size": 1}
-    vision |= {"out_hidden_size": 16, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
+    vision |= {
+        "out_hidden_size": 16,
+        "num_position_embeddings": 16,
+        "deepstack_visual_indexes": [0],
+    }
     config = transformers.Qwen3VLConfig(
         text_config=sizes | text, vision_config=sizes | vision, image_token_id=2
     )
@@ -162,7 +166,12 @@ def test_a_vision_tower_is_cut_too_and_may_be_skipped():
     uncut, text = copy.deepcopy(model), {"input_ids": x.clone(), "labels": x.clone()}
     x[0, :4] = x[1, :2] = 2
     patches, grids = [torch.randn(16, 12), torch.randn(8, 12)], torch.tensor([[1, 4, 4], [1, 2, 4]])
-    batch = {"input_ids": x, "labels": x, "image_grid_thw": grids, "mm_token_type_ids": (x == 2) * 1}
+    batch = {
+        "input_ids": x,
+        "labels": x,
+        "image_grid_thw": grids,
+        "mm_token_type_ids": (x == 2) * 1,
+    }
     divided = batch | {"pixel_values": Microbatches(patches)}
     # The image's merger is a block too. With four layers, only the text's blocks are cut.
     for count in (7, 4):

@@ -90,6 +90,10 @@ def test_a_tied_weight_is_on_both_ends():
     assert sum(layer.parameters for layer in model.layers) == 2 * (model.parameters + 50257 * 768)
 
 
+def test_a_model_may_read_its_mask():
+    assert len(costs({"model_type": "deepseek_v4", "num_hidden_layers": 2}, 64).layers) == 4
+
+
 def test_report_and_files(run, config, tmp_path):
     files = ["--csv", tmp_path / "plan.csv", "--timeline", tmp_path / "plan.png"]
     status, out, err = run(config, *JOB, "--memory", "75MiB", *files)

@@ -86,6 +86,7 @@ def model_costs(
         return tally.attention(query, key, value, options.get("sliding_window")), None
 
     transformers.AttentionInterface.register(_ATTENTION, attention)
+    transformers.AttentionMaskInterface.register(_ATTENTION, _mask)
     fake = FakeTensorMode(allow_non_fake_inputs=True)
     model = _build(config, dtype, fake)
     with fake:
@@ -108,6 +109,11 @@ def model_costs(
             cost, value = known[kind]
             layers.append(cost)
     return Model(layers, sum(weight.numel() for weight in model.parameters()), bool(attended))
+
+
+def _mask(batch_size: int, q_length: int, kv_length: int, dtype: torch.dtype, **_: Any) -> Tensor:
+    """Return a mask that takes no memory. A fused kernel needs none, but a model may read it."""
+    return torch.zeros((), dtype=dtype).expand(batch_size, 1, q_length, kv_length)
 
 
 def _build(config: Any, dtype: torch.dtype, fake: FakeTensorMode) -> Any:
