@@ -1,8 +1,8 @@
 """The host time that a stage spends on the Python of the blocks before it.
 
 Each model has 32 tiny blocks. The stage that has only the last of them replays all the others, and
-its time is compared with that of the block alone. So the difference includes the masks and the
-positions, which every stage computes.
+its time is compared with that of the stage that has only the first. Compared with the block alone,
+it also includes the masks and the positions, which every stage computes.
 """
 
 import time
@@ -64,27 +64,31 @@ def _timed(call: Callable[[], object]) -> Trial:
     return trial
 
 
-def overhead(name: str, device: torch.device) -> tuple[float, int]:
-    """Return the stage's seconds beyond the block's, and the bytes of the note that it gets."""
+def overheads(name: str, device: torch.device) -> tuple[float, float, int]:
+    """Return the last block's stage's seconds beyond the first's and beyond the block's own.
+
+    The third figure is the bytes of the note that it receives.
+    """
     model = MODELS[name]().to(device).train()
     tokens = torch.randint(WORDS, (1, 8), device=device)
     inputs = {"input_ids": tokens, "labels": tokens, "use_cache": False}
     task = Task((), inputs, None, lambda output, _: output["loss"])
     layers = cut_model(model, task, device)
-    before, stage = layers.part(range(BLOCKS)), layers.part(range(BLOCKS, BLOCKS + 1))
-    sent = before.run(before.module, None, task)
-    received = Carried(tuple(one.detach().requires_grad_() for one in sent.tensors), sent.note)
+
+    def stage_of(layer: int) -> tuple[Trial, str]:
+        before, stage = layers.part(range(layer)), layers.part(range(layer, layer + 1))
+        sent = before.run(before.module, None, task)
+        received = Carried(tuple(one.detach().requires_grad_() for one in sent.tensors), sent.note)
+        return _timed(lambda: stage.run(stage.module, received, task)), sent.note
 
     calls = []
     block = next(one for one in model.modules() if isinstance(one, nn.ModuleList))[-1]
     with block.register_forward_pre_hook(lambda *call: calls.append(call), with_kwargs=True):
         model(**inputs)
     _, args, kwargs = calls[0]
-    pairs = pair(
-        _timed(lambda: stage.run(stage.module, received, task)),
-        _timed(lambda: block(*args, **kwargs)),
-    )
-    return pairs.seconds(0) - pairs.baseline(), len(sent.note)
+    (first, _), (last, note) = stage_of(1), stage_of(BLOCKS)
+    replay, whole = pair(last, first), pair(last, _timed(lambda: block(*args, **kwargs)))
+    return replay.seconds(0) - replay.baseline(), whole.seconds(0) - whole.baseline(), len(note)
 
 
 class Tape(Benchmark):
@@ -94,12 +98,13 @@ class Tape(Benchmark):
     param_names = ("device", "model")
 
     @unit("seconds")
-    def track_overhead(self, device: str, name: str) -> float:
-        return overhead(name, self.device)[0]
+    def track_replay(self, device: str, name: str) -> float:
+        return overheads(name, self.device)[0]
 
 
 def table(device: torch.device) -> str:
     """Return a row for each model."""
-    found = {name: overhead(name, device) for name in MODELS}
-    rows = [(name, 1e3 * seconds, f"{size:,}") for name, (seconds, size) in found.items()]
-    return markdown(["Model", "host time beyond the block's, ms", "note, bytes"], rows)
+    found = {name: overheads(name, device) for name in MODELS}
+    rows = [(name, 1e3 * one[0], 1e3 * one[1], f"{one[2]:,}") for name, one in found.items()]
+    header = ["Model", "replaying 31 blocks, ms", "all beyond the block, ms", "tape, bytes"]
+    return markdown(header, rows)
