@@ -7,33 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stagegrad._partition import chain
-from stagegrad._partition.blanks import ANOTHER_PATH, CutError
 from stagegrad._partition.blocks import find_lists, is_called, is_plain_sequential
-from stagegrad._partition.calls import Carried, Task
-from stagegrad._partition.draws import host_state
+from stagegrad._partition.calls import Task
+from stagegrad._partition.checks import DIFFERS, is_repeatable, problem_of, summary
 from stagegrad._partition.findings import complete
-from stagegrad._partition.notes import leaves_of, tensors_of
+from stagegrad._partition.notes import tensors_of
 from stagegrad._partition.plan import BlockCall, Plan
-from stagegrad._partition.signatures import call_layer
 from stagegrad._partition.skeleton import Skeleton
 from stagegrad._partition.survey import Survey
-from stagegrad._partition.trial import Trial, TrialRun, with_own_inputs
+from stagegrad._partition.trial import Trial, with_own_inputs
 from stagegrad._torch import modules as tables
 from stagegrad._torch.dispatch import FakeTensor
 
-_DIFFERS = (
-    "its result changes when it is cut. The usual causes are Python state that each call of the "
-    "model changes, and two views of one tensor of which a later block writes to one"
-)
 _UNSTEADY = (
     "two runs from the same seeds give different results, so its stages might disagree. The usual "
     "cause is a random generator of its own, where torch's, Python's or numpy's global one would do"
 )
-
-
-class _Drawn(BaseException):
-    """A replay has drawn from Python's or numpy's generator."""
 
 
 @dataclasses.dataclass
@@ -69,12 +58,14 @@ class Planner:
         plan, survey, expected = self._settled(task, known, choices)
         if plan.is_chain and any(isinstance(one, FakeTensor) for one in expected):
             return plan  # an estimate has no values to compare
-        first = problem = self._problem(plan, task, expected)
+        first = problem = problem_of(self._skeleton, plan, task, expected)
         if problem is None:
             return plan
-        if not _are_same(self._whole(plan, task), expected):  # so there is nothing to compare with
+        if not is_repeatable(
+            self._skeleton, plan, task, expected
+        ):  # so there is nothing to compare with
             has_no_replay = plan.is_chain and plan.members is not None
-            if problem == _DIFFERS and (has_no_replay or plan.device.type != "cpu"):
+            if problem == DIFFERS and (has_no_replay or plan.device.type != "cpu"):
                 return plan  # an accelerator's kernels may add up in any order
             raise self._refusal(_UNSTEADY)
         choices.is_careful, tried = True, None
@@ -84,7 +75,7 @@ class Planner:
             choices.opened.update(more)
             if tried != (tried := self._draft(choices).opaque):
                 plan, _, expected = self._settled(task, known, choices)
-                if (problem := self._problem(plan, task, expected)) is None:
+                if (problem := problem_of(self._skeleton, plan, task, expected)) is None:
                     return plan
         raise self._refusal(problem or first)
 
@@ -152,7 +143,7 @@ class Planner:
                 result = survey.survey()
                 trial.observe = None
                 attributes = {path: dict(vars(one)) for path, one in trial.modules.items()}
-                expected, outside = _summary(survey.output, result), _trained(survey, result)
+                expected, outside = summary(survey.output, result), _trained(survey, result)
             has_new_hooks, survey.output = self._skeleton.adopt_hooks(attributes), None
             if self._blocks and not survey.blocks and not self._by_forward and known is None:
                 self._by_forward = True
@@ -209,90 +200,9 @@ class Planner:
                     place = order.index((path, 0)) + 1 if (path, 0) in order else place
         return {block: number + 1 for number, block in enumerate(order)}
 
-    def _whole(self, plan: Plan, task: Task) -> list[Any]:
-        trial = Trial(self._skeleton)
-        with trial.running(own := with_own_inputs(task)):
-            run = TrialRun(trial, plan, range(plan.count), None, own)
-            result = run.run()
-            return _summary(run.output, result)
-
-    def _problem(self, plan: Plan, task: Task, expected: list[Any]) -> str | None:
-        """Run each layer as a stage of its own, and return what goes wrong."""
-        trial = Trial(self._skeleton)
-        try:
-            with trial.running(task) as stashes:
-                received = None
-                for layer in range(plan.count):
-                    output, result = run_layer(trial, plan, layer, received, task)
-                    stashes.restore()
-                    if layer < plan.count - 1:
-                        received = result._replace(
-                            tensors=tuple(map(Tensor.detach, result.tensors))
-                        )
-                return None if _are_same(_summary(output, result), expected) else _DIFFERS
-        except _Drawn:
-            plan.draws = plan.varies = True
-            return self._problem(plan, task, expected)
-        except CutError as error:
-            return str(error).removesuffix(ANOTHER_PATH).rstrip()
-        except Exception as error:
-            return f"its layer {layer} fails as a stage, with {type(error).__name__}: {error}"
-
-
-def run_layer(
-    trial: Trial, plan: Plan, layer: int, received: Carried | None, task: Task
-) -> tuple[Any, Any]:
-    """Run one layer as its stage would. Return the model's output, if it ends, and the result."""
-    task = with_own_inputs(task)
-    if plan.is_chain and plan.members is not None:
-        trial.next_layer()
-        path = plan.members[layer]
-        value = task.args[0] if received is None else chain.unpacked(plan, received)
-        value = trial.filled(path, call_layer, trial.modules[path], value, task.kwargs)
-        is_last = layer == plan.count - 1
-        return value, task.finish(value, task.target) if is_last else chain.packed(plan, value)
-    before = [] if plan.draws or received is None else [host_state()]
-
-    def enter(_: int) -> None:
-        if before and before.pop() != host_state():
-            raise _Drawn
-
-    run = TrialRun(trial, plan, range(layer, layer + 1), received, task._replace(enter=enter))
-    run.wants_outputs = True
-    trial.observe = lambda _, args, kwargs, __: _refuse_leftovers(run, args, kwargs)
-    try:
-        result = run.run(plan.needs_mode)
-    finally:
-        trial.observe = None
-    return run.output, result
-
-
-def _refuse_leftovers(run: TrialRun, *given: Any) -> None:
-    for tensor in tensors_of(given):
-        run.tape.knows(tensor)
-
 
 def _has_hooks(module: nn.Module) -> bool:
     return any(tables.forward_hook_tables(module))
-
-
-def _summary(output: Any, result: Any) -> list[Any]:
-    """Return what two runs are compared by. The output may be large, so only its sums are."""
-    sums = [one.detach().sum() for one in tensors_of(output) if one.layout == torch.strided]
-    leaves = [one for one in leaves_of([result]) if isinstance(one, Tensor | int | float)]
-    return [*sums, *(one.detach() if isinstance(one, Tensor) else one for one in leaves)]
-
-
-def _are_same(found: list[Any], expected: list[Any]) -> bool:
-    if any(isinstance(one, FakeTensor) for one in expected):
-        return len(found) == len(expected)
-    is_exact = all(one.is_cpu for one in tensors_of(expected))
-    limits: dict[str, Any] = {"rtol": 0, "atol": 0} if is_exact else {}
-    try:
-        torch.testing.assert_close(found, expected, equal_nan=True, **limits)
-    except (AssertionError, TypeError):
-        return False
-    return True
 
 
 def _trained(survey: Survey, result: Any) -> list[Tensor]:

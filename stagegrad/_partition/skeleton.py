@@ -44,7 +44,7 @@ def shallow(module: nn.Module) -> nn.Module:
 def hollow(module: nn.Module) -> nn.Module:
     """Return a module with the same settings, and with no members and no hooks."""
     made = shallow(module)
-    vars(made).update({key: None for _, key in own_tensors(module)})
+    vars(made).update({key: None for table in tables.tensor_tables(module) for key in table})
     for name in tables.TABLES:
         vars(made)[name].clear()
     return made

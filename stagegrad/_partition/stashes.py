@@ -43,6 +43,13 @@ class Stash:
             k: value for k, value in self.contents().items() if held.get(k, _NOTHING) is not value
         }
 
+    def put(self, key: Any, value: Any) -> None:
+        """Set an entry of a dict, or a cell's contents."""
+        if isinstance(self.container, types.CellType):
+            self.container.cell_contents = value
+        else:
+            self.container[key] = value
+
     def restore(self, chosen: Callable[[Any], bool] | None = None) -> None:
         """Put back what it held: everything, or where the new value is `chosen`."""
         container, held = self.container, self._held

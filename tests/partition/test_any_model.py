@@ -66,6 +66,20 @@ def views_of_one_tensor(net, h):
     return h + half.sum()
 
 
+def counts_too_late(net, h):
+    h = in_turn(net, h * min(1, 0.5 + getattr(net, "steps", 0) / 1000))
+    net.steps = getattr(net, "steps", 0) + 1
+    return h
+
+
+COUNTS = {"calls": 0}
+
+
+def counts_outside(net, h):
+    COUNTS["calls"] += 1
+    return in_turn(net, h) * COUNTS["calls"]
+
+
 def shared_checkpoint(net, h):
     return checkpoint(in_turn, net, h, use_reentrant=False)
 
@@ -84,6 +98,8 @@ EARLIER = torch.ones(WIDTH, requires_grad=True) * 2
         (views_of_one_tensor, "Net cannot be cut exactly.*two views"),
         (uses_an_earlier_result, r"shape \(8,\) that was computed earlier"),
         (shared_checkpoint, r"cannot be cut at blocks\.1, since one checkpoint.*cut_at="),
+        (counts_too_late, "reads 'steps', a number that another changes.*before the first block"),
+        (counts_outside, "changes 'calls' in a container.*attribute of the model"),
         (lambda net, h: h, "no list of blocks.*cut_at="),
     ],
 )

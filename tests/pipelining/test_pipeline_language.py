@@ -140,6 +140,7 @@ def test_a_tied_weight_has_all_its_names_and_types_on_each_rank():
     assert isinstance(table, torch.nn.Embedding)
     assert isinstance(head, torch.nn.Linear)
     assert table.weight is head.weight
+    assert "bias=False" in repr(head)
 
 
 def qwen3_vl():

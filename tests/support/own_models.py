@@ -190,6 +190,12 @@ def reentrant_checkpoints(net, h):
 
 
 @body
+def counter_in_an_attribute(net, h):
+    net.steps = getattr(net, "steps", 0) + 1
+    return in_turn(net, h * net.steps) / net.steps
+
+
+@body
 def counter_in_a_buffer(net, h):
     net.calls += 1
     return in_turn(net, h) * net.calls
