@@ -9,7 +9,7 @@ import torch
 import transformers
 
 WORDS, WIDTH, SIDE = 128, 32, 32
-_MOST_PARAMETERS = 12_000_000
+_MOST_PARAMETERS = 25_000_000
 # Each kind of task, with its table in `transformers`. An architecture goes by the first it has.
 TASKS = {
     "vision-language": "IMAGE_TEXT_TO_TEXT",
@@ -61,10 +61,12 @@ def _shrunk(settings: dict[str, Any], only: str, is_causal: bool = False) -> dic
         sizes = [size for pattern, size in _SIZES.items() if re.fullmatch(pattern, name)]
         if name == "mrope_section":
             value = [2, 3, 3] if settings.get("partial_rotary_factor", 1) == 1 else [2, 1, 1]
-        elif name == "per_layer_config":
+        elif name in ("per_layer_config", "out_features", "out_indices", "stage_names"):
             continue
-        elif name == "head_dim" and value is None and only == ".*":
-            value = 16
+        elif value is None and sizes and only == ".*" and re.search("head|experts|vocab", name):
+            value = sizes[-1]
+        elif name in ("hidden_sizes", "num_heads") and isinstance(value, list | tuple):
+            value = [2 if name == "num_heads" else WIDTH * (n + 1) for n in range(len(value))]
         elif name == "num_heads" and "expand" in settings:  # a state-space model's
             value = 4
         elif isinstance(value, dict) and all(isinstance(key, str) for key in value):
@@ -75,7 +77,8 @@ def _shrunk(settings: dict[str, Any], only: str, is_causal: bool = False) -> dic
         elif name == "depths" and isinstance(value, list | tuple):
             value = [min(depth, 2) for depth in value]
         elif isinstance(value, list | tuple) and len(value) in layers and len(value) > 4:
-            value = [*value[:3], value[-1]]
+            other = next((one for one in value if one != value[0]), value[0])
+            value = [value[0], other] * 2
         elif type(value) is int and sizes and re.fullmatch(only, name):
             value = min(value, sizes[-1])
         elif name == "output_router_logits":
@@ -120,7 +123,8 @@ def batches(model: Any, task: str, length: int) -> Iterator[dict[str, Any]]:
     elif task == "image":
         side = getattr(config, "image_size", SIDE)
         sides = side if isinstance(side, list | tuple) else (side, side)
-        yield {"pixel_values": torch.randn(2, 3, *sides[-2:]), "labels": classes}
+        for size in ([min(one, 2 * SIDE) for one in sides[-2:]], sides[-2:]):
+            yield {"pixel_values": torch.randn(2, 3, *size), "labels": classes}
     elif task in ("audio", "speech-to-text"):
         labels = {"labels": classes if task == "audio" else tokens[:, :6].clone()}
         bins = getattr(config, "num_mel_bins", 80)

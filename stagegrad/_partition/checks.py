@@ -1,5 +1,7 @@
 """Runs each layer as a stage of its own, to see that a plan gives the uncut model's result."""
 
+import itertools
+import math
 from typing import Any
 
 import torch
@@ -18,7 +20,7 @@ from stagegrad._partition.tape import MARK
 from stagegrad._partition.trial import Trial, TrialRun, with_own_inputs
 from stagegrad._torch.dispatch import FakeTensor
 
-DIFFERS = (
+_DIFFERS = (
     "its result changes when it is cut. The usual cause is two views of one tensor, of which a "
     "later block writes to one"
 )
@@ -47,16 +49,43 @@ class _Unreadable:
         raise TypeError
 
 
-def is_repeatable(skeleton: Skeleton, plan: Plan, task: Task, expected: list[Any]) -> bool:
-    """Whether the uncut model gives the same result a second time."""
-    trial = Trial(skeleton)
-    with trial.running(own := with_own_inputs(task)):
-        run = TrialRun(trial, plan, range(plan.count), None, own)
-        result = run.run()
-        return _are_same(summary(run.output, result), expected)
+class Expected:
+    """What the uncut model gives: the sum of each tensor, since the tensors may be large."""
+
+    def __init__(self, output: Any, result: Any) -> None:
+        self._outputs = len(_sums(tensors_of(output)))
+        self._figures = _sums([tensors_of(output), result])
+        self._slack: list[float] = []  # by how much each may be off
+
+    def allows(self, output: Any, result: Any) -> bool:
+        """Whether another run gives the same."""
+        pairs = itertools.zip_longest(self._distances(output, result), self._slack, fillvalue=0.0)
+        return all(distance <= slack for distance, slack in pairs)
+
+    def allow_for_noise(self, skeleton: Skeleton, plan: Plan, task: Task) -> bool:
+        """Run the uncut model again, and return whether its output can be checked at all."""
+        trial = Trial(skeleton)
+        with trial.running(own := with_own_inputs(task)):
+            run = TrialRun(trial, plan, range(plan.count), None, own)
+            result = run.run()
+            noise = self._distances(run.output, result)
+        if plan.device.type == "cpu":  # a loss may count its calls, or report the time
+            self._slack = [math.inf if distance else 0.0 for distance in noise]
+            return not any(noise[: self._outputs])
+        # An accelerator's kernels may add up in any order.
+        sizes = (abs(figure) if math.isfinite(figure) else 0.0 for figure in self._figures)
+        self._slack = [16 * one + 1e-4 * size for one, size in zip(noise, sizes, strict=False)]
+        return True
+
+    def _distances(self, output: Any, result: Any) -> list[float]:
+        found = _sums([tensors_of(output), result])
+        if len(found) != len(self._figures):
+            return [math.inf] * (len(self._figures) + 1)
+        pairs = zip(found, self._figures, strict=True)
+        return [0.0 if repr(one) == repr(other) else abs(one - other) for one, other in pairs]
 
 
-def problem_of(skeleton: Skeleton, plan: Plan, task: Task, expected: list[Any]) -> str | None:
+def problem_of(skeleton: Skeleton, plan: Plan, task: Task, expected: Expected) -> str | None:
     """Return what goes wrong, if anything does. Notes in the plan whether its replays draw."""
     check = _Check(skeleton, plan, task, expected)
     try:
@@ -78,7 +107,7 @@ def problem_of(skeleton: Skeleton, plan: Plan, task: Task, expected: list[Any]) 
 class _Check:
     """One microbatch through all the stages."""
 
-    def __init__(self, skeleton: Skeleton, plan: Plan, task: Task, expected: list[Any]) -> None:
+    def __init__(self, skeleton: Skeleton, plan: Plan, task: Task, expected: Expected) -> None:
         self._trial, self._plan, self._task, self._expected = Trial(skeleton), plan, task, expected
         self.numbers: list[set[_Key]] = []  # that each stage changes
         self.shared: list[Any] = []  # the keys that change in containers other than modules
@@ -97,7 +126,7 @@ class _Check:
                     if layer < plan.count - 1:
                         tensors = tuple(map(Tensor.detach, result.tensors))
                         received = result._replace(tensors=tensors)
-                return None if _are_same(summary(output, result), self._expected) else DIFFERS
+                return None if self._expected.allows(output, result) else _DIFFERS
         except CutError as error:
             return str(error).removesuffix(ANOTHER_PATH).rstrip()
         except Exception as error:
@@ -156,20 +185,13 @@ def _refuse_leftovers(run: TrialRun, *given: Any) -> None:
         run.tape.knows(tensor)
 
 
-def summary(output: Any, result: Any) -> list[Any]:
-    """Return what two runs are compared by. The output may be large, so only its sums are."""
-    sums = [one.detach().sum() for one in tensors_of(output) if one.layout == torch.strided]
-    leaves = [one for one in leaves_of([result]) if isinstance(one, Tensor | int | float)]
-    return [*sums, *(one.detach() if isinstance(one, Tensor) else one for one in leaves)]
-
-
-def _are_same(found: list[Any], expected: list[Any]) -> bool:
-    if any(isinstance(one, FakeTensor) for one in expected):
-        return len(found) == len(expected)
-    is_exact = all(one.is_cpu for one in tensors_of(expected))
-    limits: dict[str, Any] = {"rtol": 0, "atol": 0} if is_exact else {}
-    try:
-        torch.testing.assert_close(found, expected, equal_nan=True, **limits)
-    except (AssertionError, TypeError):
-        return False
-    return True
+def _sums(values: list[Any]) -> list[float]:
+    found = []
+    for one in leaves_of(values):
+        if isinstance(one, Tensor) and one.layout == torch.strided and not one.is_nested:
+            one = one.detach().real if one.is_complex() else one.detach()
+            wide = torch.float32 if one.element_size() < 4 else None
+            found.append(0.0 if isinstance(one, FakeTensor) else float(one.sum(dtype=wide)))
+        elif isinstance(one, int | float):
+            found.append(float(one))
+    return found

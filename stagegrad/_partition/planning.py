@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from stagegrad._partition.blocks import find_lists, is_called, is_plain_sequential
 from stagegrad._partition.calls import Task
-from stagegrad._partition.checks import DIFFERS, is_repeatable, problem_of, summary
+from stagegrad._partition.checks import Expected, problem_of
 from stagegrad._partition.findings import complete
 from stagegrad._partition.notes import tensors_of
 from stagegrad._partition.plan import BlockCall, Plan
@@ -56,28 +56,25 @@ class Planner:
         """Return a plan, which has the layers of `known` if that is given."""
         choices = _Choices()
         plan, survey, expected = self._settled(task, known, choices)
-        if plan.is_chain and any(isinstance(one, FakeTensor) for one in expected):
+        if plan.is_chain and any(isinstance(one, FakeTensor) for one in tensors_of(task[:2])):
             return plan  # an estimate has no values to compare
-        first = problem = problem_of(self._skeleton, plan, task, expected)
-        if problem is None:
+        if problem_of(self._skeleton, plan, task, expected) is None:
             return plan
-        if not is_repeatable(
-            self._skeleton, plan, task, expected
-        ):  # so there is nothing to compare with
-            has_no_replay = plan.is_chain and plan.members is not None
-            if problem == DIFFERS and (has_no_replay or plan.device.type != "cpu"):
-                return plan  # an accelerator's kernels may add up in any order
+        is_steady = expected.allow_for_noise(self._skeleton, plan, task)
+        if not is_steady and not (plan.is_chain and plan.members):  # which replays nothing
             raise self._refusal(_UNSTEADY)
+        if (problem := problem_of(self._skeleton, plan, task, expected)) is None:
+            return plan
         choices.is_careful, tried = True, None
         choices.hooked.update(k for k, one in self._skeleton.modules.items() if _has_hooks(one))
         changed = survey.changed | self._around(survey.changed)
         for more in (set(), changed, self._blocks, self._skeleton.modules):
             choices.opened.update(more)
             if tried != (tried := self._draft(choices).opaque):
-                plan, _, expected = self._settled(task, known, choices)
+                plan, _, _ = self._settled(task, known, choices)
                 if (problem := problem_of(self._skeleton, plan, task, expected)) is None:
                     return plan
-        raise self._refusal(problem or first)
+        raise self._refusal(problem)
 
     def narrow(self, plan: Plan, count: int | None) -> bool:
         """Cut only the last list of blocks that makes `count` layers, and say if there is one."""
@@ -134,7 +131,7 @@ class Planner:
 
     def _settled(
         self, task: Task, known: Plan | None, choices: _Choices
-    ) -> tuple[Plan, Survey, list[Any]]:
+    ) -> tuple[Plan, Survey, Expected]:
         """Survey the model again until it shows nothing new. Adds to the choices."""
         while True:
             plan, trial = self._draft(choices), Trial(self._skeleton)
@@ -143,7 +140,7 @@ class Planner:
                 result = survey.survey()
                 trial.observe = None
                 attributes = {path: dict(vars(one)) for path, one in trial.modules.items()}
-                expected, outside = summary(survey.output, result), _trained(survey, result)
+                expected, outside = Expected(survey.output, result), _trained(survey, result)
             has_new_hooks, survey.output = self._skeleton.adopt_hooks(attributes), None
             if self._blocks and not survey.blocks and not self._by_forward and known is None:
                 self._by_forward = True

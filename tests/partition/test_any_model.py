@@ -1,6 +1,8 @@
 """Whatever passes outside the chain of a model's blocks is sent, or the model is refused."""
 
+import itertools
 import random
+import time
 
 import pytest
 import torch
@@ -106,6 +108,12 @@ EARLIER = torch.ones(WIDTH, requires_grad=True) * 2
 def test_what_cannot_be_cut_is_refused_by_name(body, message):
     with pytest.raises(ValueError, match=message):
         cut_model(Net(body), task_of(tokens()), CPU)
+
+
+def test_a_loss_may_differ_from_call_to_call():
+    calls = itertools.count()
+    task = task_of(tokens(), finish=lambda loss, _: (loss * next(calls), {"time": time.time()}))
+    assert cut_model(Net(), task, CPU).count == 5
 
 
 def test_a_path_that_the_example_did_not_take_raises():
