@@ -95,6 +95,8 @@ def estimate(options: argparse.Namespace) -> Iterator[str]:
     )
     if not model.fuses_attention:
         yield "The model has no fused attention, so it is costed with its own layers."
+    if config.model_type.startswith("llama4"):
+        yield "This model's code runs every expert on every token, and is costed so."
     yield ""
     yield from _comparison(schedules, options.memory)
     yield ""

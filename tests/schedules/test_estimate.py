@@ -111,6 +111,11 @@ def test_report_and_files(run, config, tmp_path):
     assert (tmp_path / "plan.png").stat().st_size > 1000
 
 
+def test_the_report_says_that_llama_4_runs_every_expert(run, config):
+    config.write_text(json.dumps(TINY | {"model_type": "llama4_text", "num_local_experts": 2}))
+    assert "every expert on every token" in run(config, *JOB)[1]
+
+
 def test_json_has_the_figures_of_the_table(run, config):
     status, out, _ = run(config, *JOB, "--json")
     report, text = json.loads(out), run(config, *JOB)[1]
