@@ -142,7 +142,7 @@ def _drop_arguments(arguments: list[Any]) -> tuple[()]:
 def _interpret(graph: GraphModule, examples: Sequence[Any]) -> Any:
     """Run the graph as traced, but for the regions that ask for Inductor.
 
-    FlexAttention has no kernel without Inductor, so torchtitan marks it so.
+    FlexAttention has no kernel without Inductor, so trainers mark it so.
     """
     parts = (part for part in graph.modules() if isinstance(part, GraphModule))
     marks = (node.meta.get("custom") or () for part in parts for node in part.graph.nodes)

@@ -52,8 +52,9 @@ def watched_tensors(nodes: Iterable[object]) -> list[Tensor]:
 
 def kept_tensors(nodes: Iterable[object]) -> list[Tensor]:
     """Return the inputs and the selected results of the checkpoints around nodes yet to run."""
-    hooks = (variable.unpack_hook for node in nodes for variable in _saved_variables(node))
-    queue: list[Any] = [hook for hook in hooks if getattr(hook, "__module__", None) == _MODULE]
+    saved = (variable for node in nodes for variable in _saved_variables(node))
+    packed = (one for one in saved if _is_a_checkpoints(one.unpack_hook))
+    queue: list[Any] = [part for one in packed for part in (one.unpack_hook, one.data)]
     seen: dict[int, object] = {}  # holding each keeps its id from being used again
     while queue:
         if id(value := queue.pop()) not in seen:
@@ -61,6 +62,11 @@ def kept_tensors(nodes: Iterable[object]) -> list[Tensor]:
             queue += _members(value)
     tensors = (value for value in seen.values() if isinstance(value, Tensor))
     return [tensor for tensor in tensors if tensor.numel() and not _is_random_state(tensor)]
+
+
+def _is_a_checkpoints(value: object) -> bool:
+    # torch_remat, which torchtitan uses, saves a region's tensors with hooks of its own.
+    return str(getattr(value, "__module__", None)).startswith((_MODULE, "torch_remat."))
 
 
 def _is_random_state(tensor: Tensor) -> bool:
@@ -78,7 +84,7 @@ def _members(value: Any) -> Iterable[Any]:
     if isinstance(value, Tensor):  # before 2.13, a Function's node saves the inputs
         saves_inputs = type(value.grad_fn).__name__ == "_NoopSaveInputsBackward"
         return _saved_variables(value.grad_fn) if saves_inputs else ()
-    if getattr(value, "__module__", None) != _MODULE or isinstance(value, type):
+    if not _is_a_checkpoints(value) or isinstance(value, type):
         return ()
     if isinstance(value, types.FunctionType):
         return [content for cell in value.__closure__ or () for content in _contents(cell)]

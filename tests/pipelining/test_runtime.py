@@ -1,5 +1,6 @@
 """The runtime on stages of our own: what may cross a cut, and how a step may fail."""
 
+import itertools
 import subprocess
 import sys
 from unittest import mock
@@ -107,9 +108,21 @@ class Pruning(nn.Linear):
 
 
 @on_ranks(2)
-def test_shapes_that_depend_on_values_are_followed_after_one_error():
+def test_shapes_may_depend_on_values():
     twins, x, y = two_layers(Pruning, loss_fn=lambda output, y: F.mse_loss(output.sum(0), y))
     x[0, 0], x[3, 0] = 1, -1
+    twins.step(x, y)
+
+
+@on_ranks(2)
+def test_shapes_that_change_for_no_cause_in_sight_are_followed_after_one_error():
+    class Repeating(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).expand(next(copies), -1, -1)
+
+    copies = itertools.repeat(1)
+    twins, x, y = two_layers(Repeating, loss_fn=lambda output, y: F.mse_loss(output.mean(0), y))
+    copies = itertools.cycle([1, 2])
     with pytest.raises(RuntimeError, match="run the step again"):
         twins.pipeline.step(x, y)
     twins.zero_grad()

@@ -83,7 +83,7 @@ def test_steps_of_replicas_add_up(schedule, wrapper):
     pipeline.assert_gradients()
 
 
-@pytest.mark.skipif(not since(2, 16), reason="step() has no finalize_gradients")
+@pytest.mark.skipif(not since(2, 15), reason="step() has no finalize_gradients")
 @on_ranks(2)
 def test_steps_add_up_when_their_reduction_is_put_off():
     pipeline, data = replicated("zbv", "fsdp")
