@@ -41,7 +41,7 @@ def measured_layers(
             layers.append(_Block(sources[call.path], call, stashes))
         else:
             part = Part(skeleton, lambda: plan, range(layer, layer + 1), sources)
-            layers.append(_Layer(part, note, task, stashes, others * (layer == plan.count - 1)))
+            layers.append(OuterLayer(part, note, task, stashes, others * (layer == plan.count - 1)))
     x = {"value": task.args, "kwargs": task.kwargs}
     return {"modules": layers, "x": x, "loss_fn": _Loss(lambda loss, _: loss, [])}
 
@@ -92,7 +92,7 @@ class _Member(nn.Module):
         return {"value": call_layer(self.costs_as, box["value"], kwargs)}
 
 
-class _Layer(nn.Module):
+class OuterLayer(nn.Module):
     """A layer that is more than a block, which runs as its stage would."""
 
     def __init__(
