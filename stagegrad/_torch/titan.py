@@ -22,7 +22,9 @@ _BUILDERS = {
 def building_with(**builders: Callable[..., Any]) -> AbstractContextManager[object]:
     """Swap what builds a pipeline's `stage`, `cut`, `placement` or `order`."""
     swaps: dict[str, Any] = {_BUILDERS[name]: builder for name, builder in builders.items()}
-    return mock.patch.multiple("torchtitan.distributed.pipeline_parallel", **swaps)
+    target = "torchtitan.distributed.pipeline_parallel"
+    patch: AbstractContextManager[object] = mock.patch.multiple(target, **swaps)
+    return patch
 
 
 def trainer_class(config: Any) -> Any:

@@ -179,10 +179,10 @@ class Pipeline(Weights):
 
     def train(self, mode: bool = True) -> Self:
         """Put the model in training mode, or take it out."""
-        for module in (self._model(), *self._local.modules.values()):
-            if module is not None:
-                module.train(mode)
-        return super().train(mode)
+        super().train(mode)
+        for module in self._local.modules.values():  # each ends with the model's own `train`
+            module.train(mode)
+        return self
 
     def timeline(self) -> list[list[TimedPass]]:
         """As `FittedSchedule.timeline`, for the last `step`."""

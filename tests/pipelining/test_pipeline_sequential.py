@@ -185,3 +185,16 @@ def test_bad_arguments_are_named(options, error, message):
     given = {"model": nn.Sequential(linear()), "x": x, "loss_fn": F.mse_loss, "microbatches": 2}
     with pytest.raises(error, match=message):
         Pipeline(target=y, **given | options)
+
+
+def test_the_model_s_own_train_has_the_last_word():
+    class KeepingStatistics(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)[0].eval()
+            return self
+
+    model, (x, y) = KeepingStatistics(nn.BatchNorm1d(WIDTH), linear()), batch(0)
+    pipeline = Pipeline(model, x, target=y, loss_fn=F.mse_loss, schedule=one_layer_each(2, 1))
+    pipeline.eval().train().step(x, y)
+    assert [layer.training for layer in model] == [False, True]
+    assert model[0].num_batches_tracked == 0

@@ -62,20 +62,24 @@ def test_copies_may_be_sharded_in_different_ways(by_word):
     for step in range(2):
         twins.step(*tokens(step)[:2])
     twins.assert_same(lambda weight: weight)
+    want = twins.uncut_loss(*tokens(2)[:2])
+    with torch.inference_mode():
+        torch.testing.assert_close(twins.pipeline.evaluate(*tokens(2)[:2]), want)
 
 
 @on_ranks(2)
 def test_torch_s_scaler_skips_an_overflow_on_every_rank():
     model, scaler = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.amp.GradScaler("cpu")
-    x, before = torch.randn(4, 4), copy.deepcopy(model.state_dict())
+    x = torch.randn(4, 4)
     options = {"loss_fn": lambda output, _: scaler.scale(output.mean()), "target": x}
     pipeline = Pipeline(model, x, schedule=one_layer_each(2, 2), **options)
     optimizer = torch.optim.SGD(pipeline.parameters(), 0.1)
+    before = copy.deepcopy(pipeline.state_dict())
     model[0].bias.register_hook(lambda gradient: gradient * torch.inf)
     pipeline.step(x, x)
     scaler.unscale_(optimizer)
     pipeline.clip_grad_norm_(1.0)
     scaler.step(optimizer)
     scaler.update()
-    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    torch.testing.assert_close(pipeline.state_dict(), before, rtol=0, atol=0)
     assert scaler.get_scale() == 2.0**15

@@ -56,16 +56,16 @@ class Caller:
         if self._is_chain:
             return Task((x,), dict(kwargs), target, finish)
         args: tuple[Any, ...] = x if isinstance(x, tuple) else (x,)
-        keywords = {}
+        keywords: dict[str, Any] = {}
         if isinstance(x, Mapping):
             args, keywords = (), dict(x)
         elif self.main_input and len(args) == 1:
-            args, keywords = (), {self.main_input: args[0]}
+            keywords[self.main_input], args = args[0], ()
         if twice := keywords.keys() & kwargs.keys():
             raise TypeError(f"{min(twice)} is given twice: in x, and as a keyword")
         keywords |= kwargs
         for name in ("past_key_values", "cache_params", "use_cache") if self.main_input else ():
-            if keywords.get(name) not in (None, False):
+            if keywords.get(name) is not None and keywords[name] is not False:
                 raise ValueError(f"A pipeline keeps no cache, so it does not take {name}=.")
         return Task(args, keywords | self._settings, target, finish)
 

@@ -43,6 +43,8 @@ class Ties:
         """Make every copy equal to the first rank's. A collective."""
         self._synchronize(self._names)
 
+    @torch.inference_mode(False)  # a DTensor's shard cannot be taken in it
+    @torch.no_grad()
     def figures(self) -> list[Number]:
         """Return what the ranks compare before a step: a checksum of each copy that is trained."""
         weights = (self._ties[name].weight if name in self._ties else None for name in self._names)
@@ -51,6 +53,7 @@ class Ties:
             for weight in weights
         ]
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def before_step(self, figures: Sequence[Sequence[float]], trains: bool) -> None:
         """Undo what optimizers did differently, and leave earlier gradients on one copy only."""
