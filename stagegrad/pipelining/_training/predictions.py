@@ -12,14 +12,15 @@ from stagegrad.pipelining._runtime.peers import Peers
 from stagegrad.pipelining._training.batches import Microbatches
 
 
+def plain(tensor: Tensor) -> Tensor:
+    """Return a plain tensor, apart from its graph and from any larger one that it is a view of."""
+    whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    is_view = whole.untyped_storage().nbytes() > whole.nbytes
+    return whole.detach().clone() if is_view else whole.detach()
+
+
 def kept(output: Any) -> Any:
-    """Return an output in plain tensors, apart from any larger one that they are views of."""
-
-    def plain(tensor: Tensor) -> Tensor:
-        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-        is_view = whole.untyped_storage().nbytes() > whole.nbytes
-        return whole.detach().clone() if is_view else whole.detach()
-
+    """Return an output in plain tensors."""
     return tree_map_only(Tensor, plain, output)
 
 

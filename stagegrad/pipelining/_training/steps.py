@@ -143,7 +143,8 @@ class Steps:
 
             with counting(number, weighing.watches_model):
                 loss = run(finish)
-            losses[number] = Loss(*predictions.kept(tuple(loss)))
+            metrics = loss.metrics and predictions.kept(dict(loss.metrics))
+            losses[number] = Loss(predictions.plain(loss.value), metrics)
             # Scaling the loss spares a pass over every gradient.
             return loss.value * (shares.shares[number] * shares.scale)  # type: ignore[no-any-return]
 
