@@ -1,17 +1,16 @@
 """Plan: the stages that a pass has left, as a table or a drawing."""
 
 import ast
-import contextlib
-import gc
 import re
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from stagegrad._collector import collector_paused
 from stagegrad._engine.core import LEAF, Backward
 from stagegrad._engine.passes import Pass
 from stagegrad._plan import held, table
@@ -44,7 +43,8 @@ class Plan:
         self._saved_now = self._gradients_now = Amount()
         self._drawing: Drawing | None = None
         if backward.core.stages_left:
-            with _without_collections():
+            # Many small records, with no cycle among them, would set off full collections.
+            with collector_paused():
                 self._read(backward, target_names)
 
     @property
@@ -105,18 +105,6 @@ class Plan:
         if self._drawing is None or len(self._drawing.nodes) > _MOST_NODES_INLINE:
             return None
         return render_svg(self.to_dot())
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Many small records, with no cycle among them, would set off full garbage collections."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _caption(core: Backward, outlined: OutlinedNode) -> Caption:

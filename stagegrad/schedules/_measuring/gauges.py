@@ -1,7 +1,5 @@
 """Reads time and memory at a trial's pauses."""
 
-import contextlib
-import gc
 import time
 from collections.abc import Iterator
 from typing import TypeAlias
@@ -9,6 +7,7 @@ from typing import TypeAlias
 import torch
 
 from stagegrad._clock import Clock
+from stagegrad._collector import collector_paused
 from stagegrad._torch import allocations
 from stagegrad._torch.delays import queue_delay
 from stagegrad.schedules._measuring.trial import Reading, Trial
@@ -69,20 +68,9 @@ def read_memory(pauses: Iterator[None], device: torch.device) -> list[Reading]:
     """Return what the allocator has handed out at each pause, with its rounding."""
     # A backward pass, even one inside a layer, must stay on this thread. The host's allocations
     # are recorded by thread, and an accelerator's libraries would take new workspaces on another.
-    with torch.autograd.set_multithreading_enabled(False), _collector_paused():
+    # Older garbage that was freed now would count against what a pass holds.
+    with torch.autograd.set_multithreading_enabled(False), collector_paused():
         return _read_host(pauses) if device.type == "cpu" else _read_accelerator(pauses, device)
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Keep older garbage from being freed, which would count against what a pass holds."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _read_accelerator(pauses: Iterator[None], device: torch.device) -> list[Reading]:
