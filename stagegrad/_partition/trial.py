@@ -17,7 +17,7 @@ from stagegrad._partition import operations
 from stagegrad._partition.blanks import Blank
 from stagegrad._partition.calls import Carried, Task
 from stagegrad._partition.gates import Tree
-from stagegrad._partition.notes import leaves_of, replaced
+from stagegrad._partition.notes import leaves_of, replaced, tensors_of
 from stagegrad._partition.plan import Plan
 from stagegrad._partition.replay import Args, Kwargs, Run
 from stagegrad._partition.sandbox import Sandbox, seed_torch, stand_in_for
@@ -27,6 +27,17 @@ from stagegrad._torch import interception
 from stagegrad._torch.dispatch import FakeTensor
 
 _PERIOD = 65_521  # of a random weight's values. It is prime, so that the rows differ.
+_DIFFERENTIATES = (
+    "The model cannot be cut, since its forward pass takes a gradient, as with "
+    "torch.autograd.grad, that may go through more than one layer. Take it within one layer, "
+    "with respect to a tensor that is made to require grad there. cut_at= makes larger layers."
+)
+
+
+def _unpack(box: list[Tensor]) -> Tensor:
+    if not box:  # it was saved by an earlier layer
+        raise ValueError(_DIFFERENTIATES)
+    return box[0]
 
 
 class Trial(TorchFunctionMode):
@@ -43,6 +54,7 @@ class Trial(TorchFunctionMode):
         self._values: dict[str, Tensor] = {}
         self._before: dict[str, Tensor] = {}  # of the buffers
         self._saved: list[list[Tensor]] = []
+        self._has_one_input = False  # whether a module is running that was given one float tensor
         self._known = skeleton.known_tensors()
         self._captured = {id(tensor): name for name, tensor in reversed(self._known)}
 
@@ -72,7 +84,7 @@ class Trial(TorchFunctionMode):
                 if has_saved_buffers(module):
                     sandbox.keep(module)
             sandbox.callback((stashes := Stashes(self.modules.values())).restore)
-            with torch.autograd.graph.saved_tensors_hooks(self._pack, lambda box: box[0]), self:
+            with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack), self:
                 yield stashes
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
@@ -83,6 +95,13 @@ class Trial(TorchFunctionMode):
             isinstance(one, Blank) or id(one) in self._captured for one in leaves_of((args, kwargs))
         ):
             args, kwargs = replaced((args, kwargs), self.real)
+        if func is torch.autograd.grad and not all(
+            one.requires_grad for one in tensors_of(args[1])
+        ):
+            # No weight requires grad in a trial. With one input, the path stays within the module.
+            if not self._has_one_input:
+                raise ValueError(_DIFFERENTIATES)
+            return tuple(map(torch.ones_like, args[1]))
         result = func(*args, **kwargs)
         for tensor in operations.written_by(name, args, kwargs):
             if id(tensor) in self.names:
@@ -115,10 +134,15 @@ class Trial(TorchFunctionMode):
         ]
         for name, table, key in slots:
             table[key] = self._value(name)
+        floats = sum(
+            one.is_floating_point() or one.is_complex() for one in tensors_of(args, kwargs)
+        )
+        before, self._has_one_input = self._has_one_input, floats <= 1
         try:
             args, kwargs = replaced((args, kwargs), self.real)
             return call(*args, **kwargs)
         finally:
+            self._has_one_input = before
             for name, table, key in slots:
                 if table[key] is not self._values.get(name):
                     self.updated.add(name)

@@ -93,6 +93,10 @@ def uses_an_earlier_result(net, h):
 EARLIER = torch.ones(WIDTH, requires_grad=True) * 2
 
 
+def slope(net, h):
+    return torch.autograd.grad(in_turn(net, h).sum(), h, create_graph=True)[0]
+
+
 @each(
     "body, message",
     [
@@ -103,6 +107,8 @@ EARLIER = torch.ones(WIDTH, requires_grad=True) * 2
         (counts_too_late, "reads 'steps', a number that another changes.*before the first block"),
         (counts_outside, "changes 'calls' in a container.*attribute of the model"),
         (lambda net, h: h, "no list of blocks.*cut_at="),
+        (slope, "takes a gradient"),
+        (lambda net, h: slope(net, h.detach().requires_grad_()), "takes a gradient"),
     ],
 )
 def test_what_cannot_be_cut_is_refused_by_name(body, message):
