@@ -147,14 +147,14 @@ class Pipeline(Weights):
         if order := self._planner.order_for(start.mode, start.tasks, start.forms, start.copied):
             self._runtime.use(order)
         self._is_trained = True
-        return self._steps.loss(start, trains=True)
+        return self._steps.loss(start)
 
     def evaluate(
         self, x: Any, target: Any = None, *, num_items_in_batch: Any = None, **kwargs: Any
     ) -> Tensor:
         """Return the loss that `step` would. Call `eval()` first to turn dropout off."""
         start = self._start("evaluate", Batch(x, target, kwargs), num_items_in_batch)
-        return self._steps.loss(start, trains=False)
+        return self._steps.loss(start)
 
     def predict(
         self,

@@ -83,6 +83,32 @@ def test_every_label_weighs_the_same(name):
         torch.testing.assert_close(pipeline.evaluate(x, y), want.detach())
 
 
+class EarlyExits(nn.Module):
+    """Each block has a loss, over labels of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = chain()
+        self.blocks = nn.ModuleList(nn.Linear(5, 5) for _ in range(3))
+
+    def forward(self, x, y):
+        hidden, loss = self.table(x), 0
+        for word, block in enumerate(self.blocks):
+            hidden = block(hidden).tanh()
+            loss = loss + F.cross_entropy(self.head(hidden).mT, x, ignore_index=word)
+        return loss + cross_entropy(self.head(hidden), y)
+
+
+@on_ranks(2)
+def test_means_on_earlier_stages_weigh_by_their_own_labels():
+    pipeline = Pipeline(EarlyExits(), masked(0), schedule=one_layer_each(5, 2, 4))
+    for batch in masked(0), masked(1, 7, 9):
+        uncut = EarlyExits()
+        pipeline.zero_grad()
+        assert_trains_alike(pipeline, uncut, pipeline.step(batch), want := uncut(*batch))
+        torch.testing.assert_close(pipeline.evaluate(batch), want.detach())
+
+
 @each("kind", ["sum", "mean times count"])
 def test_a_loss_that_weighs_itself_is_left_alone(kind):
     def weighed(logits, y):
@@ -205,3 +231,18 @@ def test_metrics_and_predictions_reach_every_rank():
     parts = pipeline.predict(Microbatches([x[:2], x[2:3, :4]]))
     assert isinstance(parts, Microbatches)
     torch.testing.assert_close(list(parts), [logits[:2], logits[2:3, :4]])
+
+
+class Potential(nn.Linear):
+    def forward(self, x):
+        energy = super().forward(x).tanh().sum()
+        return x - torch.autograd.grad(energy, x, create_graph=True)[0]
+
+
+def test_a_layer_may_take_a_gradient_of_its_own():
+    def model():
+        return chain().insert(1, Potential(5, 5))
+
+    (x, y), uncut = masked(0), model()
+    pipeline = Pipeline(model(), x, target=y, loss_fn=cross_entropy, schedule=one_layer_each(3, 1))
+    assert_trains_alike(pipeline, uncut, pipeline.step(x, y), cross_entropy(uncut(x), y))

@@ -7,7 +7,7 @@ each step repeats just those. The step also counts for real, and so checks this 
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -50,18 +50,23 @@ def _count_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
 
 
 class Counter(TorchFunctionMode):
-    """Counts the labels of each mean as it is taken. One with a factor is multiplied by it."""
+    """Counts the labels of a microbatch's means. One with a factor is multiplied by it.
+
+    Attributes:
+        taken: How many means the microbatch has taken, on this stage and those before.
+        counts: Of those that this rank has taken, by their numbers.
+    """
 
     def __init__(self, factors: Sequence[float | None]) -> None:
         super().__init__()
-        self._factors = factors
-        self.counts: list[Tensor] = []
+        self._factors, self.taken = factors, 0
+        self.counts: dict[int, Tensor] = {}
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if _is_mean_entropy(function, kwargs) and not torch.compiler.is_compiling():
-            number = len(self.counts)
-            self.counts.append(_count_of(args, kwargs))
+            number, self.taken = self.taken, self.taken + 1
+            self.counts[number] = _count_of(args, kwargs)
             factor = self._factors[number] if number < len(self._factors) else None
             if factor == 0:  # it has no labels, and its mean would be NaN
                 summed = {k: v for k, v in kwargs.items() if k not in ("size_average", "reduce")}
@@ -165,13 +170,14 @@ class Recorder(TorchFunctionMode):
         terms: Each cross-entropy with a mean, in order.
         means: For each, the leaf that has stood for its result.
         before_finish: How many of them the model itself has taken.
+        before_last: How many of them came before the last layer.
     """
 
     def __init__(self, task: Task) -> None:
         super().__init__()
         self.terms: list[Term] = []
         self.means: list[Tensor] = []
-        self.before_finish: int | None = None
+        self.before_finish = self.before_last = 0
         self._inputs = _inputs_of(task)
         self._tensors: list[Tensor] = []  # by slot. Keeping them keeps their ids apart.
         self._slots: dict[int, int] = {}
@@ -179,14 +185,17 @@ class Recorder(TorchFunctionMode):
         self._from_batch = set(self._sources)  # the slots that depend on an input's values
         self._calls: list[_Call] = []
 
-    def watching(self, finish: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        """Return a `finish` that tells the recorder when it begins."""
+    def watching(self, task: Task) -> Task:
+        """Return a task that tells the recorder how far it has come."""
 
-        def watched(output: Any, target: Any) -> Any:
+        def enter(_: int) -> None:
+            self.before_last = len(self.terms)
+
+        def finish(output: Any, target: Any) -> Any:
             self.before_finish = len(self.terms)
-            return finish(output, target)
+            return task.finish(output, target)
 
-        return watched
+        return task._replace(enter=enter, finish=finish)
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

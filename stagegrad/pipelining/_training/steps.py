@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -36,10 +36,13 @@ from stagegrad.pipelining._training.weighing import MISCOUNTED, Shares
 _FIGURES = 7  # that begin a rank's row in the exchange before a step
 _DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 
+_Run: TypeAlias = Callable[[Carried | None, Callable[[Any, Any], Any]], Any]  # takes a `finish`
+
 
 class Start(NamedTuple):
     """A call that all the ranks have agreed to."""
 
+    call: str
     tasks: list[Task]
     forms: list[Any]  # of each microbatch
     mode: tuple[float, ...]  # each rank's settings that may change what a layer does
@@ -119,46 +122,54 @@ class Steps:
         seed = int(seeds[0]) + int(values[0]) * 65_537
         forecasts, count = table[0][_FIGURES : len(numbers)], None if items is None else given[0]
         shared = mode, seed, int(max(copied)), forecasts, count
-        return Start(tasks, forms, *shared, inputs, len(set(loads)) > 1)
+        return Start(call, tasks, forms, *shared, inputs, len(set(loads)) > 1)
 
-    def loss(self, start: Start, trains: bool) -> Tensor:
+    def loss(self, start: Start) -> Tensor:
         """Run a step or an evaluation, and return its loss."""
-        weighing, peers = self._model.weighing, self._peers
+        weighing, peers, trains = self._model.weighing, self._peers, start.call == "step"
         given = start.forecast, len(start.tasks), start.items
         shares = weighing.shares(*given, runs_all=self._runs_all)
         losses: dict[int, Loss] = {}
-        seen: dict[int, list[Tensor]] = {}
+        counters = dict(enumerate(map(Counter, shares.factors))) if weighing.watches else {}
 
         def counting(number: int, is_wanted: bool) -> contextlib.AbstractContextManager[Any]:
-            if not (is_wanted and weighing.watches):
-                return contextlib.nullcontext()
-            counter = Counter(shares.factors[number])
-            seen[number] = counter.counts
-            return counter
+            return counters[number] if is_wanted and counters else contextlib.nullcontext()
 
-        def run_last(number: int, run: Callable[[Callable[[Any, Any], Any]], Any]) -> Tensor:
+        def run_stage(number: int, given: Carried | None, run: _Run, is_last: bool) -> Output:
             def finish(output: Any, target: Any) -> Loss:
                 with counting(number, not weighing.watches_model):
                     return self._model.caller.loss_of(output, target)
 
+            # A mean is known by how many came before it, so that number travels with the note.
+            if weighing.watches_all_stages and given is not None:
+                taken, note = given.note.split(" ", 1)
+                counters[number].taken, given = int(taken), given._replace(note=note)
+            if not is_last:
+                with counting(number, weighing.watches_all_stages):
+                    sent = run(given, finish)
+                if weighing.watches_all_stages:
+                    sent = sent._replace(note=f"{counters[number].taken} {sent.note}")
+                return Output(sent)
             with counting(number, weighing.watches_model):
-                loss = run(finish)
+                loss = run(given, finish)
             metrics = loss.metrics and predictions.kept(dict(loss.metrics))
             losses[number] = Loss(predictions.plain(loss.value), metrics)
             # Scaling the loss spares a pass over every gradient.
-            return loss.value * (shares.shares[number] * shares.scale)  # type: ignore[no-any-return]
+            return Output(None, loss.value * (shares.shares[number] * shares.scale))
 
         def conclude() -> list[Number]:
             if trains:
                 self._local.ties.after_step()
                 start.inputs.add_up(peers)
             overflow = overflow_of(self._weights) if trains and peers.size > 1 else 0.0
-            mismatch = weighing.mismatch(shares, seen, start.items is not None)
+            mismatch = weighing.mismatch(
+                shares, counters, is_absolute=start.items is not None, is_last=bool(losses)
+            )
             return [overflow, mismatch, *self._summed(losses, shares)]
 
-        table = self._run(start, shares.numbers, run_last, trains, conclude)
-        _, is_miscounted, total, dtype, is_renamed, *means = table[self._last_rank]
-        if is_miscounted:
+        table = self._run(start, shares.numbers, run_stage, conclude)
+        total, dtype, is_renamed, *means = table[self._last_rank][2:]
+        if any(row[1] for row in table):
             raise RuntimeError(MISCOUNTED)
         if not all(math.isfinite(row[0]) for row in table) and math.isfinite(table[peers.rank][0]):
             spread_overflow(self._weights)
@@ -181,10 +192,13 @@ class Steps:
             result = self._model.caller.result_of(output)
             return result if shrink is None else shrink(result, target)
 
-        def run_last(number: int, run: Callable[[Callable[[Any, Any], Any]], Any]) -> None:
-            found[number] = predictions.kept(run(finish))
+        def run_stage(number: int, received: Carried | None, run: _Run, is_last: bool) -> Output:
+            result = run(received, finish)
+            if is_last:
+                found[number] = predictions.kept(result)
+            return Output(None if is_last else result)
 
-        self._run(start, [*range(given), *[0] * missing], run_last, False, tuple)
+        self._run(start, [*range(given), *[0] * missing], run_stage, tuple)
         outputs = [found[number] for number in sorted(found)][:given]
         return predictions.shared(outputs, self._last_rank, self._peers)
 
@@ -196,8 +210,7 @@ class Steps:
         self,
         start: Start,
         numbers: list[int],
-        run_last: Callable[[int, Any], Any],
-        trains: bool,
+        run_stage: Callable[[int, Carried | None, _Run, bool], Output],
         conclude: Callable[[], Sequence[Number]],
     ) -> list[list[float]]:
         peers, last = self._peers, len(self._runtime.schedule.stages) - 1
@@ -212,12 +225,15 @@ class Steps:
 
                 task = start.tasks[numbers[number]]._replace(enter=enter)
                 enter(self._runtime.schedule.stages[stage][0])  # a compiled stage does not
-                run = functools.partial(self._local.parts[stage].run, module, given)
-                if stage < last:
-                    return Output(run(task))
-                return Output(None, run_last(number, lambda end: run(task._replace(finish=end))))
 
-            keys = [digest((trains, start.mode, start.forms[number])) for number in numbers]
+                def run(received: Carried | None, finish: Callable[[Any, Any], Any]) -> Any:
+                    part = self._local.parts[stage]
+                    return part.run(module, received, task._replace(finish=finish))
+
+                return run_stage(number, given, run, stage == last)
+
+            keys = [digest((start.call, start.mode, start.forms[number])) for number in numbers]
+            trains = start.call == "step"
             return self._runtime.run(Work(forward, keys, trains), conclude, is_timed=trains)
 
     def _summed(self, losses: dict[int, Loss], shares: Shares) -> list[Number]:

@@ -11,7 +11,7 @@ from stagegrad._partition.calls import Task
 from stagegrad._partition.layers import Layers
 from stagegrad.pipelining._runtime.peers import Number
 from stagegrad.pipelining._training.batches import Batch
-from stagegrad.pipelining._training.labels import Recorder, Term
+from stagegrad.pipelining._training.labels import Counter, Recorder, Term
 
 _NOISE = 0.3  # that dropout may give the ratio of two trials' losses
 _CURE = "Give the pipeline count=, a function of a microbatch's x and target that gives its weight."
@@ -32,17 +32,19 @@ class _Trial(NamedTuple):
     slopes: list[float | None]  # of the loss, by each term. None if it is no part of the loss.
     loss: float
     before_finish: int
+    before_last: int
 
 
 def _try(layers: Layers, task: Task) -> _Trial:
     with torch.inference_mode(False), torch.enable_grad():
         with Recorder(task) as recorder:
-            loss = layers.trial(task._replace(finish=recorder.watching(task.finish))).value
+            loss = layers.trial(recorder.watching(task)).value
         slopes: Sequence[Tensor | None] = [None] * len(recorder.means)
         if recorder.means and loss.requires_grad:
             slopes = torch.autograd.grad(loss, recorder.means, allow_unused=True)
     found = [None if slope is None else float(slope) for slope in slopes]
-    return _Trial(recorder.terms, found, float(loss.detach()), recorder.before_finish or 0)
+    places = recorder.before_finish, recorder.before_last
+    return _Trial(recorder.terms, found, float(loss.detach()), *places)
 
 
 class Weighing:
@@ -90,6 +92,7 @@ class Weighing:
         counted = [i for i, slope in enumerate(trial.slopes) if slope is not None]
         self.watches_model = any(i < trial.before_finish for i in counted)
         first = 0 if self.watches_model else trial.before_finish
+        self._starts_early = trial.before_last > 0
         self._terms = trial.terms[first:] if counted and self._count is None else []
         self._counted = [i - first for i in counted] if self._terms else []
 
@@ -101,6 +104,11 @@ class Weighing:
     def watches(self) -> bool:
         """Whether a step must count the labels that its loss is given."""
         return bool(self._counted)
+
+    @property
+    def watches_all_stages(self) -> bool:
+        """Whether a stage other than the last may take one of the means."""
+        return self.watches and self.watches_model and self._starts_early
 
     @property
     def size(self) -> int:
@@ -168,15 +176,25 @@ class Weighing:
                 factors[index] = count / (total * share or 1.0)
         return factors
 
-    def mismatch(self, shares: Shares, seen: dict[int, list[Tensor]], is_absolute: bool) -> Number:
-        """Return whether the labels that the loss was given differ from the forecast."""
-        numbers = [number for number in seen if shares.shares[number]]
-        if not numbers or any(len(seen[number]) != len(self._terms) for number in numbers):
+    def mismatch(
+        self, shares: Shares, counters: dict[int, Counter], *, is_absolute: bool, is_last: bool
+    ) -> Number:
+        """Return whether the labels that this rank's means were given differ from the forecast."""
+        numbers = [number for number in counters if shares.shares[number]]
+        if is_last and any(counters[number].taken != len(self._terms) for number in numbers):
             # The loss was compiled, or has other terms in this mode, so none can be checked.
             return any(factor is not None for n in numbers for factor in shares.factors[n])
-        real = torch.stack([seen[n][i] for n in numbers for i in self._counted])
+        own = {
+            column: term
+            for column, term in enumerate(self._counted)
+            if all(term in counters[number].counts for number in numbers)
+        }
+        if not (numbers and own):
+            return False
+        real = torch.stack([counters[n].counts[term] for n in numbers for term in own.values()])
         real = real.view(len(numbers), -1)
-        forecast = torch.tensor([shares.counts[n] for n in numbers], dtype=real.dtype, device="cpu")
+        rows = [[shares.counts[number][column] for column in own] for number in numbers]
+        forecast = torch.tensor(rows, dtype=real.dtype, device="cpu")
         forecast = forecast.to(real.device, non_blocking=not real.is_cpu)
         if not is_absolute:
             real, forecast = real * forecast.sum(0), forecast * real.sum(0)
