@@ -32,6 +32,10 @@ _REPEATED = (
     "the code between its blocks changes {!r} in a container that the stages of a rank share, so "
     "each would change it again. Keep it in an attribute of the model"
 )
+_SPARSE = (
+    "a sparse tensor that depends on its weights passes between layers, and would arrive dense. "
+    "Pass its indices and values, and make it again where it is used"
+)
 _Key = tuple[int, Any]  # a stash's place, and the key in it
 
 
@@ -124,6 +128,8 @@ class _Check:
                     output, result = _run_layer(self._trial, plan, layer, received, self._task)
                     self._undo(stashes, is_one_rank)
                     if layer < plan.count - 1:
+                        if plan.members is None and any(map(_is_sparse, result.tensors)):
+                            return _SPARSE
                         tensors = tuple(map(Tensor.detach, result.tensors))
                         received = result._replace(tensors=tensors)
                 return None if self._expected.allows(output, result) else _DIFFERS
@@ -144,6 +150,10 @@ class _Check:
             stash.restore(
                 (lambda value: bool(tensors_of(value))) if is_shared and is_one_rank else None
             )
+
+
+def _is_sparse(tensor: Tensor) -> bool:
+    return tensor.layout != torch.strided and not tensor.is_nested
 
 
 def _is_number(value: object) -> bool:

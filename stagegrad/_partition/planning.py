@@ -23,6 +23,10 @@ _UNSTEADY = (
     "two runs from the same seeds give different results, so its stages might disagree. The usual "
     "cause is a random generator of its own, where torch's, Python's or numpy's global one would do"
 )
+_TRANSFORMED = (
+    "the code around its blocks uses weights under vmap or another transform of torch.func. Move "
+    "that call into a module that has those weights"
+)
 
 
 @dataclasses.dataclass
@@ -55,7 +59,15 @@ class Planner:
     def plan(self, task: Task, known: Plan | None = None) -> Plan:
         """Return a plan, which has the layers of `known` if that is given."""
         choices = _Choices()
-        plan, survey, expected = self._settled(task, known, choices)
+        try:
+            plan, survey, expected = self._settled(task, known, choices)
+        except RuntimeError as error:  # torch.func's have no types of their own
+            if "saved tensor hooks" in str(error) and self._skeleton.takes_hooks:
+                self._skeleton.takes_hooks = False
+                return self.plan(task, known)
+            if "transformed by a functorch transform" in str(error):
+                raise self._refusal(_TRANSFORMED) from error
+            raise
         if plan.is_chain and any(isinstance(one, FakeTensor) for one in tensors_of(task[:2])):
             return plan  # an estimate has no values to compare
         if problem_of(self._skeleton, plan, task, expected) is None:

@@ -160,6 +160,7 @@ class Skeleton:
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.device, self.name = device, type(model).__name__
+        self.takes_hooks = True  # on saved tensors, with which a trial frees each layer's
         sources = dict(model.named_modules())
         paths = {module: path for path, module in sources.items()}
         self.first = {name: paths[one] for name, one in model.named_modules(remove_duplicate=False)}

@@ -84,7 +84,8 @@ class Trial(TorchFunctionMode):
                 if has_saved_buffers(module):
                     sandbox.keep(module)
             sandbox.callback((stashes := Stashes(self.modules.values())).restore)
-            with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack), self:
+            hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack)
+            with hooks if self.skeleton.takes_hooks else contextlib.nullcontext(), self:
                 yield stashes
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:

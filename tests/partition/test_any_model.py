@@ -108,6 +108,8 @@ def slope(net, h):
         (counts_outside, "changes 'calls' in a container.*attribute of the model"),
         (lambda net, h: h, "no list of blocks.*cut_at="),
         (slope, "takes a gradient"),
+        (lambda net, h: torch.vmap(lambda row: in_turn(net, row))(h), "under vmap"),
+        (lambda net, h: (h.to_sparse(), in_turn(net, h))[0].to_dense(), "sparse tensor"),
         (lambda net, h: slope(net, h.detach().requires_grad_()), "takes a gradient"),
     ],
 )

@@ -234,14 +234,22 @@ def test_metrics_and_predictions_reach_every_rank():
 
 
 class Potential(nn.Linear):
+    def energy(self, x):
+        return super().forward(x).tanh().sum()
+
     def forward(self, x):
-        energy = super().forward(x).tanh().sum()
-        return x - torch.autograd.grad(energy, x, create_graph=True)[0]
+        return x - torch.autograd.grad(self.energy(x), x, create_graph=True)[0]
 
 
-def test_a_layer_may_take_a_gradient_of_its_own():
+class FunctionalPotential(Potential):
+    def forward(self, x):
+        return x - torch.func.grad(self.energy)(x)
+
+
+@each("kind", [Potential, FunctionalPotential])
+def test_a_layer_may_take_a_gradient_of_its_own(kind):
     def model():
-        return chain().insert(1, Potential(5, 5))
+        return chain().insert(1, kind(5, 5))
 
     (x, y), uncut = masked(0), model()
     pipeline = Pipeline(model(), x, target=y, loss_fn=cross_entropy, schedule=one_layer_each(3, 1))
