@@ -96,20 +96,24 @@ class Trial(TorchFunctionMode):
             isinstance(one, Blank) or id(one) in self._captured for one in leaves_of((args, kwargs))
         ):
             args, kwargs = replaced((args, kwargs), self.real)
-        if func is torch.autograd.grad and not all(
-            one.requires_grad for one in tensors_of(args[1])
-        ):
-            # No weight requires grad in a trial. With one input, the path stays within the module.
-            if not self._has_one_input:
-                raise ValueError(_DIFFERENTIATES)
-            return tuple(map(torch.ones_like, args[1]))
-        result = func(*args, **kwargs)
+        result = self._call(func, name, args, kwargs)
         for tensor in operations.written_by(name, args, kwargs):
             if id(tensor) in self.names:
                 self.updated.add(self.names[id(tensor)])
         if self.observe is not None:
             self.observe(name, args, kwargs, result)
         return result
+
+    def _call(self, func: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
+        """Make a call, even if torch would refuse it because no weight here requires grad."""
+        if name in ("register_hook", "retain_grad") and not args[0].requires_grad:
+            args = torch.zeros((), requires_grad=True), *args[1:]
+        wanted = tensors_of(args[1]) if func is torch.autograd.grad else []
+        if all(one.requires_grad for one in wanted):
+            return func(*args, **kwargs)
+        if not self._has_one_input:  # or the path would stay within the module
+            raise ValueError(_DIFFERENTIATES)
+        return tuple(map(torch.ones_like, wanted))
 
     def real(self, tensor: Tensor) -> Tensor:
         """Return the copy of a blank, or of one of the user's weights, or else the tensor."""

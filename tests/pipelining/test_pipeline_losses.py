@@ -246,8 +246,16 @@ class FunctionalPotential(Potential):
         return x - torch.func.grad(self.energy)(x)
 
 
-@each("kind", [Potential, FunctionalPotential])
-def test_a_layer_may_take_a_gradient_of_its_own(kind):
+class Halving(nn.Linear):
+    def forward(self, x):
+        output = super().forward(x)
+        output.retain_grad()
+        output.register_hook(lambda gradient: gradient / 2)
+        return output
+
+
+@each("kind", [Potential, FunctionalPotential, Halving])
+def test_a_layer_may_use_autograd_itself(kind):
     def model():
         return chain().insert(1, kind(5, 5))
 

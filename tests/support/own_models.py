@@ -210,6 +210,15 @@ def _with_counter():
 MODELS["counter_in_a_buffer"] = _with_counter
 
 
+@body
+def hooks_on_gradients(net, h):
+    for block in net.blocks:
+        h = block(h)
+        if torch.is_grad_enabled():
+            h.register_hook(lambda gradient: gradient / 2)
+    return h
+
+
 class Penalised(Block):
     penalty = 0.0
 
