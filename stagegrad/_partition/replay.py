@@ -174,6 +174,11 @@ class Run(TorchFunctionMode):
 
     def _before_call(self, given: list[Any], *users: Iterable[int]) -> None:
         """Move on to the last layer after the blocks, or to one that has the call's weights."""
+        if interception.is_in_unhandled_function():
+            raise ValueError(
+                "The code around the model's blocks calls an autograd Function through an alias of "
+                "its apply, which this torch hides. Write MyFunction.apply(...) where it is called."
+            )
         layer = self._plan.count - 1 if self._is_past_blocks else 0
         self._reach(max([layer, *(min(layers, default=0) for layers in users)]), given)
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import Function, _SingleLevelFunction
 from torch.overrides import TorchFunctionMode
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -69,6 +69,15 @@ def nothing_compiled() -> contextlib.AbstractContextManager[Any]:
 
 _handlers: dict[int, Callable[..., Any]] = {}  # by thread
 _lock = threading.Lock()
+# In torch 2.15 `Function.apply` is C++, and no longer calls its base class's.
+APPLY_IS_NATIVE = not isinstance(_APPLY := vars(Function)["apply"], classmethod)
+_OWNER: Any = Function if APPLY_IS_NATIVE else _SingleLevelFunction
+
+
+def is_in_unhandled_function() -> bool:
+    """Outside any handler, whether a Function is running whose `apply` was looked up earlier."""
+    is_inside = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return APPLY_IS_NATIVE and is_inside
 
 
 def _apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
@@ -85,7 +94,7 @@ def functions_handled(handler: Callable[..., Any]) -> Iterator[None]:
     thread = threading.get_ident()
     with _lock:
         outer, _handlers[thread] = _handlers.get(thread), handler
-        _SingleLevelFunction.apply = classmethod(_apply)  # type: ignore[attr-defined]
+        _OWNER.apply = classmethod(_apply)
     try:
         yield
     finally:
@@ -93,5 +102,7 @@ def functions_handled(handler: Callable[..., Any]) -> Iterator[None]:
             del _handlers[thread]
             if outer is not None:
                 _handlers[thread] = outer
+            elif not _handlers and APPLY_IS_NATIVE:
+                _OWNER.apply = _APPLY
             elif not _handlers:
-                del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+                del _OWNER.apply

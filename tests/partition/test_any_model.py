@@ -8,11 +8,23 @@ import pytest
 import torch
 from support import each
 from support.cuts import CPU, Cut, chained, parts_of, task_of
-from support.own_models import MODELS, WIDTH, WORDS, Block, Net, Penalised, in_turn, square, tokens
+from support.own_models import (
+    MODELS,
+    WIDTH,
+    WORDS,
+    Block,
+    Net,
+    Penalised,
+    Reversed,
+    in_turn,
+    square,
+    tokens,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from stagegrad._partition.layers import cut_model
+from stagegrad._torch.interception import APPLY_IS_NATIVE
 from stagegrad.schedules import measure
 
 
@@ -116,6 +128,19 @@ def slope(net, h):
 def test_what_cannot_be_cut_is_refused_by_name(body, message):
     with pytest.raises(ValueError, match=message):
         cut_model(Net(body), task_of(tokens()), CPU)
+
+
+def test_an_alias_of_apply_is_exact_or_refused_where_torch_hides_it():
+    alias = Reversed.apply
+
+    def make():
+        return Net(lambda net, h: in_turn(net, alias(h)))
+
+    if APPLY_IS_NATIVE:
+        with pytest.raises(ValueError, match="alias of its apply"):
+            Cut(make, tokens())
+    else:
+        Cut(make, tokens()).step(tokens())
 
 
 def test_a_loss_may_differ_from_call_to_call():

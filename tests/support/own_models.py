@@ -165,7 +165,8 @@ class Reversed(torch.autograd.Function):
         return -2 * gradient
 
 
-reverse = Reversed.apply
+def reverse(h):
+    return Reversed.apply(h)
 
 
 @body
