@@ -9,6 +9,7 @@ from support import each
 from support.language_models import BLOCKS, language_model, tokens
 from support.orders import one_layer_each, random_schedule
 from support.ranks import WIDTH, batch, grid, on_ranks
+from support.training import adam, train
 from support.twins import SharedFolder, Twins, cross_entropy
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -121,21 +122,6 @@ def test_wrap_may_compile():
     Twins(model, x, y, schedule=one_layer_each(3, 2), wrap=wrap).step(x, y)
     x, y, _ = tokens(0)
     Twins(tied(), x, y, cross_entropy, schedule=APART, wrap=wrap).step(x, y)
-
-
-def train(model, optimizer, steps):
-    for step in steps:
-        x, y, _ = tokens(step)
-        if isinstance(model, Pipeline):
-            model.step(x, target=y)
-        else:
-            cross_entropy(model(x).logits, y).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-
-def adam(model):
-    return torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3)
 
 
 @on_ranks(2)

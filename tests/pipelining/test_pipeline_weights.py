@@ -22,6 +22,7 @@ from support.language_models import BLOCKS, VOCABULARY, language_model, tokens
 from support.orders import one_layer_each
 from support.peaks import Peak
 from support.ranks import WIDTH, batch, grid, on_ranks, whole
+from support.training import adam, train
 from support.twins import SharedFolder, Twins, cross_entropy
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
@@ -79,21 +80,6 @@ def assert_holds(pipeline, model):
 
 def assert_same_loss(pipeline, model):
     torch.testing.assert_close(pipeline.evaluate(X, Y), cross_entropy(model(X).logits, Y).detach())
-
-
-def train(model, optimizer, steps):
-    for step in steps:
-        x, y, _ = tokens(step)
-        if isinstance(model, Pipeline):
-            model.step(x, target=y)
-        else:
-            cross_entropy(model(x).logits, y).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-
-def adam(model):
-    return torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3)
 
 
 # ---- The meta device
