@@ -5,16 +5,17 @@ import dataclasses
 import json
 import math
 import os
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
 from stagegrad._files import replacing
 from stagegrad._numbers import to_count
 from stagegrad._plan.text import Amount, as_time, table
-from stagegrad.schedules._cost import Cost
+from stagegrad.schedules._cost import GRADES, Cost
 from stagegrad.schedules._notation import find_owners, parse_cut, parse_order
 from stagegrad.schedules._pricing import Span, peak_memory, play
 from stagegrad.schedules._stages import Ticks, lower_bound, stage_sizes, stage_times
@@ -23,6 +24,11 @@ from stagegrad.schedules.program import Compute, Kind, Order, Pass, Program, ass
 from stagegrad.schedules.timeline import Panel, draw_timelines
 
 _FORMAT, _VERSION = "stagegrad schedule", 2
+_RECOMPUTED = {
+    "cheap": "norms and activations",
+    "matmuls": "all but attention's kernel",
+    "all": "everything",
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,18 +38,20 @@ class Schedule:
     Attributes:
         stages: The indices of each stage's layers.
         placement: Each stage's rank.
+        recompute: What each layer's backward pass computes again, as in `Cost.recompute`.
         actions: Each rank's passes in torch's notation: `3F0` is stage 3's forward pass of
             microbatch 0, `3I0` its input pass, `3W0` its weight pass, and `3B0` both at once.
         microbatches: The number of microbatches.
         time: The step's time in seconds.
         memory: Each rank's peak in bytes, with its messages.
         bound: A time that no order of these stages on these ranks can beat, in any memory.
-        problem: The costs and the links that it was planned for.
+        problem: The costs, with their alternatives, and the links that it was planned for.
         program: The instructions that run it, from which `time` and `memory` come.
     """
 
     stages: tuple[tuple[int, ...], ...]
     placement: tuple[int, ...]
+    recompute: tuple[str, ...]
     actions: tuple[tuple[str, ...], ...]
     microbatches: int
     time: float
@@ -72,6 +80,12 @@ class Schedule:
 
     def write_csv(self, path: str | os.PathLike[str]) -> None:
         """Write the actions, a row for each rank, as torch's runtime and torchtitan load them."""
+        if set(self.recompute) != {"none"}:
+            raise ValueError(
+                "This schedule recomputes some layers, which a CSV file cannot say. torch's "
+                "runtime would not recompute them, and would exceed the memory. Fit with "
+                "recompute=False, or checkpoint the layers yourself before measuring them."
+            )
         with replacing(path) as draft, draft.open("w", newline="") as file:
             csv.writer(file).writerows(self.actions)
 
@@ -82,7 +96,7 @@ class Schedule:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the cut, the order and the costs as JSON, for `Schedule.load`."""
         saved = {"format": _FORMAT, "version": _VERSION, **dataclasses.asdict(self.problem)}
-        saved |= {"stages": self.stages, "actions": self.actions}
+        saved |= {"stages": self.stages, "recompute": self.recompute, "actions": self.actions}
         with replacing(path) as draft:
             draft.write_text(json.dumps(saved) + "\n")
 
@@ -111,7 +125,7 @@ class Schedule:
                     Amount(self.memory[rank]).as_bytes(),
                 ]
             )
-        return "\n".join([self._headline(), *table(rows, left=3)])
+        return "\n".join([self._headline(), *table(rows, left=3), *self._recomputed()])
 
     def __repr__(self) -> str:
         return (
@@ -125,28 +139,46 @@ class Schedule:
             f"{self.microbatches} microbatches, bubble {self.bubble:.1%}"
         )
 
+    def _recomputed(self) -> list[str]:
+        runs: dict[str, list[str]] = {grade: [] for grade in GRADES}
+        for grade, layers in groupby(range(len(self.recompute)), self.recompute.__getitem__):
+            runs[grade].append(_as_range(list(layers)))
+        texts = (
+            f"Layers that recompute {what}: {', '.join(runs[grade])}"
+            for grade, what in _RECOMPUTED.items()
+            if runs[grade]
+        )
+        return [line for text in texts for line in textwrap.wrap(text, 100, subsequent_indent="  ")]
+
     def _idle(self, rank: int) -> float:
         busy = math.fsum(end - start for start, end in self._spans[rank])
         return max(0.0, 1 - busy / self.time) if self.time else 0.0
 
 
-def schedule_of(problem: Problem, cut: Sequence[int], order: Order) -> Schedule:
-    """Check an order, lower it and price it. `cut` is the number of layers in each stage."""
+def schedule_of(
+    problem: Problem, cut: Sequence[int], order: Order, grades: Sequence[str] | None = None
+) -> Schedule:
+    """Check an order, lower it and price it.
+
+    `cut` is the number of layers in each stage. Without `grades` the layers are as given.
+    """
+    chosen = problem if grades is None else problem.choosing(grades)
     check_forwards(len(cut), problem.microbatches)
     owners = find_owners(problem, order, len(cut))
     draft = assemble(chain(*order), owners, problem.microbatches, is_draft=True)
     # Ties decide where a receive goes, so they are broken in the search's own whole numbers.
-    turns = play(draft, stage_times(problem, cut, owners, Ticks(problem)), is_draft=True).turns
+    turns = play(draft, stage_times(chosen, cut, owners, Ticks(problem)), is_draft=True).turns
     program = assemble(turns, owners, problem.microbatches)
-    times = stage_times(problem, cut, owners)
+    times = stage_times(chosen, cut, owners)
     timing = play(program, times)
     return Schedule(
         members(cut),
         owners,
+        chosen.grades,
         tuple(tuple(map(str, row)) for row in order),
         problem.microbatches,
         timing.time,
-        peak_memory(program, stage_sizes(problem, cut, owners), owners),
+        peak_memory(program, stage_sizes(chosen, cut, owners), owners),
         # The two are rounded differently, which shows where an order reaches the bound.
         min(lower_bound(times, owners, problem.microbatches), timing.time),
         problem,
@@ -160,10 +192,16 @@ def _as_range(layers: Sequence[int]) -> str:
 
 
 def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 has one latency and one bandwidth for all hops."""
+    """Version 1 has one latency and one bandwidth for all hops, and recomputes nothing."""
     ranks = to_count(saved["ranks"], "ranks", MOST_RANKS)
     hops = {name: [saved[name]] * ranks for name in ("latency", "bandwidth")}
-    return saved | hops | {"version": 2}
+    return saved | hops | {"version": 2, "recompute": ["none"] * len(saved["layers"])}
+
+
+def _restore_cost(saved: dict[str, Any]) -> Cost:
+    fields = {**saved}
+    alternatives = tuple(map(_restore_cost, fields.pop("alternatives", ())))
+    return Cost(**fields, alternatives=alternatives)
 
 
 def _restore(saved: object) -> Schedule:
@@ -177,7 +215,9 @@ def _restore(saved: object) -> Schedule:
             "Upgrade stagegrad, or fit the schedule again."
         )
     settings = {field.name: saved[field.name] for field in dataclasses.fields(Problem)}
-    settings["layers"] = [Cost(**cost) for cost in saved["layers"]]
+    settings["layers"] = map(_restore_cost, saved["layers"])
     problem = Problem.parse(**settings)
     cut = parse_cut(saved["stages"], len(problem.layers))
-    return schedule_of(problem, cut, parse_order(saved["actions"], problem.ranks))
+    if not isinstance(grades := saved["recompute"], list) or len(grades) != len(problem.layers):
+        raise ValueError('its "recompute" does not list one grade for each layer')
+    return schedule_of(problem, cut, parse_order(saved["actions"], problem.ranks), grades)

@@ -33,7 +33,7 @@ def simulate(
     """Work out the time and the memory of a given cut and order.
 
     Args:
-        layers: One `Cost` for each layer.
+        layers: One `Cost` for each layer. It is priced as given, and its alternatives are not.
         ranks: The number of ranks in the pipeline.
         microbatches: The number of microbatches in a step.
         order: One of torch's schedules, as its class or its name, such as "1F1B" or

@@ -1,7 +1,7 @@
 """What the stages of a cut take, in time and in bytes, given their layers' costs."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from stagegrad.schedules.problem import Problem
 from stagegrad.schedules.program import Kind
 
 _TICKS = 2**40  # in all of a step's work and messages: precise, and far from overflowing
+_SLOWEST = 16  # times as many, with the slowest of the alternatives
 
 
 class Ticks:
@@ -17,12 +18,18 @@ class Ticks:
 
     def __init__(self, problem: Problem) -> None:
         latency, bandwidth = problem.worst_link()
-        parts = (
-            seconds + problem.overhead
-            for c in problem.layers
-            for seconds in (c.forward, c.input_pass, c.weight_pass, latency + c.sent / bandwidth)
-        )
-        self._seconds, self._ticks = math.fsum(parts) or 1.0, _TICKS // problem.microbatches
+
+        def total(costs: Iterable[Cost]) -> float:
+            return math.fsum(
+                seconds + problem.overhead
+                for c in costs
+                for seconds in (*_passes(c), latency + c.sent / bandwidth)
+            )
+
+        # Alternatives leave the unit alone if they can, so that offering them changes no tie.
+        slowest = (max(c.by_grade.values(), key=lambda c: sum(_passes(c))) for c in problem.layers)
+        self._seconds = max(total(problem.layers), total(slowest) / _SLOWEST) or 1.0
+        self._ticks = _TICKS // problem.microbatches
 
     def of(self, seconds: float) -> int:
         """Convert a time."""
@@ -35,6 +42,10 @@ class Ticks:
     def seconds(self, ticks: int) -> float:
         """Convert a time back."""
         return ticks / self._ticks * self._seconds
+
+
+def _passes(cost: Cost) -> tuple[float, float, float]:
+    return cost.forward, cost.input_pass, cost.weight_pass
 
 
 class StageTimes(NamedTuple):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from stagegrad._numbers import to_count
+from stagegrad.schedules._cost import GRADES
 from stagegrad.schedules._named import alternating
 from stagegrad.schedules._pricing import peak_memory
 from stagegrad.schedules._schedule import Schedule, schedule_of
@@ -66,26 +67,48 @@ def layout_of(schedule: Schedule) -> Layout:
     return Layout(schedule.placement, _cut_of(schedule))
 
 
-def fastest(problem: Problem, budget: Budget, layouts: Sequence[Layout]) -> Schedule | None:
-    """Return the fastest schedule that the search finds within the budget, if any."""
+def fastest(
+    problem: Problem, budget: Budget, layouts: Sequence[Layout], grades: Sequence[str] | None = None
+) -> Schedule | None:
+    """Return the fastest schedule that the search finds within the budget, if any.
+
+    It chooses what each layer recomputes, unless `grades` say so.
+    """
     sizes = 1 if layouts[0].cut else len(_free_laps(problem))
-    return search(Cutter(problem, budget), layouts, sizes)
+    for choice in [grades] if grades else _uniform_grades(problem):
+        if found := search(Cutter(problem.choosing(choice), budget), layouts, sizes):
+            return repriced(found, problem)
+    return None
 
 
 def shortfall(problem: Problem, budget: Budget, layouts: Sequence[Layout]) -> int:
     """Return the bytes to add to every limit so that `fastest` finds a schedule, at any times."""
-    cutter = Cutter(problem, budget)
-    return min(cutter.leanest(layout).shortfall for layout in layouts)
+    cutters = [Cutter(problem.choosing(choice), budget) for choice in _uniform_grades(problem)]
+    return min(cutter.leanest(layout).shortfall for cutter in cutters for layout in layouts)
+
+
+def _uniform_grades(problem: Problem) -> list[tuple[str, ...]]:
+    choices = [
+        tuple(grade if grade in cost.by_grade else cost.recompute for cost in problem.layers)
+        for grade in GRADES
+    ]
+    return list(dict.fromkeys([problem.grades, *choices]))
 
 
 def repriced(schedule: Schedule, problem: Problem) -> Schedule:
-    """Return the same cut and order, lowered and priced for other costs."""
-    return schedule_of(problem, _cut_of(schedule), schedule.passes)
+    """Return the same cut, grades and order, lowered and priced for other costs.
+
+    Raise if a layer no longer offers its grade.
+    """
+    return schedule_of(problem, _cut_of(schedule), schedule.passes, schedule.recompute)
 
 
 def memory_with(schedule: Schedule, problem: Problem) -> tuple[int, ...]:
-    """Return each rank's peak if a schedule's program runs as it is, on layers of other sizes."""
-    sizes = stage_sizes(problem, _cut_of(schedule), schedule.placement)
+    """Return each rank's peak if a schedule's program runs as it is, on layers of other sizes.
+
+    Raise if a layer no longer offers its grade.
+    """
+    sizes = stage_sizes(problem.choosing(schedule.recompute), _cut_of(schedule), schedule.placement)
     return peak_memory(schedule.program, sizes, schedule.placement)
 
 

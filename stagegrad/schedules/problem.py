@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, islice, pairwise
 from typing import Self
 
@@ -16,7 +16,7 @@ MOST_FORWARDS = 2**17  # stages times microbatches
 
 @dataclass(frozen=True)
 class Problem:
-    """Everything that a step's time depends on, but for the cut and the order.
+    """Everything that a step's time depends on, but for the cut, the grades and the order.
 
     `latency` and `bandwidth` are by hop. Hop `i` joins rank `i` to the next, and the last hop
     joins the last rank to the first.
@@ -66,6 +66,29 @@ class Problem:
         return problem
 
     @property
+    def grades(self) -> tuple[str, ...]:
+        """What each layer recomputes as it was given."""
+        return tuple(cost.recompute for cost in self.layers)
+
+    def offers(self, grades: Sequence[str]) -> bool:
+        """Whether each layer has a cost at its grade."""
+        return all(grade in cost.by_grade for cost, grade in zip(self.layers, grades, strict=True))
+
+    def choosing(self, grades: Sequence[str]) -> Self:
+        """Return the problem whose layers are given at these grades."""
+        layers = []
+        for index, (cost, grade) in enumerate(zip(self.layers, grades, strict=True)):
+            if grade not in cost.by_grade:
+                raise ValueError(
+                    f"The schedule has recompute={grade!r} for layer {index}, which offers only "
+                    f"{', '.join(map(repr, cost.by_grade))}. A layer cannot be recomputed if it "
+                    "has hooks, changes its state or checkpoints itself, or with recompute=False. "
+                    "Undo that, or fit the schedule again."
+                )
+            layers.append(cost.by_grade[grade])
+        return replace(self, layers=tuple(layers))
+
+    @property
     def has_working_memory(self) -> bool:
         """Whether the costs tell of messages or transients, and not only of what is held."""
         return any(cost.sent or cost.transient for cost in self.layers)
@@ -80,9 +103,11 @@ class Problem:
         """Return more than any rank could hold under any schedule."""
         # An output may be there as a buffer, a copy and a gradient, and a few are being sent.
         return sum(
-            self.microbatches * (cost.held_after_forward + cost.held_after_input + 3 * cost.sent)
-            + 4 * cost.sent
-            + cost.transient
+            max(
+                self.microbatches * (one.held_after_forward + one.held_after_input) + one.transient
+                for one in cost.by_grade.values()
+            )
+            + (3 * self.microbatches + 4) * cost.sent
             + self.resident(cost)
             for cost in self.layers
         )

@@ -40,7 +40,7 @@ def test_a_model_that_stays_on_the_cpu_holds_as_much_as_it_does_there(device):
     for got, want in zip(there, here, strict=True):
         assert got.held_after_forward == want.held_after_forward
         assert got.held_after_input == want.held_after_input
-        assert all(value > 0 for value in dataclasses.astuple(got))
+        assert all(value > 0 for value in dataclasses.astuple(got)[:8])
     assert all(p.is_cpu and p.grad is None for layer in layers for p in layer.parameters())
 
 

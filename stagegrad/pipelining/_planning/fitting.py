@@ -46,12 +46,13 @@ def fit_within(
 def refit(schedule: Schedule, costs: Sequence[Cost], link: Link, limits: Limits) -> Schedule:
     """Return a schedule of the same cut and placement for other costs, or raise.
 
-    It has the same order too, if that keeps to the limits.
+    It has the same grades and order too, if the costs offer them and they keep to the limits.
     """
     problem = Problem.parse(costs, len(schedule.actions), schedule.microbatches, **link._asdict())
-    same = planner.repriced(schedule, problem)
-    if limits.budget().allows(same.memory, same.stages, same.placement):
-        return same
+    if problem.offers(schedule.recompute):
+        same = planner.repriced(schedule, problem)
+        if limits.budget().allows(same.memory, same.stages, same.placement):
+            return same
     return _fit(problem, limits, [planner.layout_of(schedule)], tied=0)
 
 
@@ -76,25 +77,31 @@ def _fit(problem: Problem, limits: Limits, layouts: Sequence[Layout], tied: int)
     # The search knows nothing of ties, so layouts with both ends on one rank get a second one.
     joined = [layout for layout in layouts if layout.owners[0] == layout.owners[-1]][:1]
 
-    def best_of(layouts: Sequence[Layout], budget: Budget) -> Schedule | None:
-        found = planner.fastest(problem, budget, layouts)
+    def best_of(
+        layouts: Sequence[Layout], budget: Budget, grades: Sequence[str] | None = None
+    ) -> Schedule | None:
+        found = planner.fastest(problem, budget, layouts, grades)
         if found and cost(found) > found.time and joined:
-            return min(found, planner.fastest(problem, budget, joined) or found, key=cost)
+            return min(found, planner.fastest(problem, budget, joined, grades) or found, key=cost)
         return found
 
     budget = limits.budget()
     fastest = best_of(layouts, budget)
     if fastest is None:
         needed = _least_limits(problem, budget, layouts)
-        cures = "use more microbatches, checkpoints or more ranks"
-        raise _does_not_fit("A step", needed, limits, cures)
+        if any(cost.alternatives for cost in problem.layers):
+            subject, cures = "Even with recomputation, a step", "more microbatches or more ranks"
+        else:
+            subject, cures = "A step", "recompute=True, more microbatches or more ranks"
+        raise _does_not_fit(subject, needed, limits, f"use {cures}")
     if limits.memory is not None:
         return fastest
     # A search may hold every microbatch for a trifle. Start from twice what 1F1B holds, which
-    # fills the bubble on a fast link, and double that until the step is as fast.
+    # fills the bubble on a fast link, and double that until the step is as fast. Nobody asked for
+    # that limit, so it is no reason to recompute more.
     most = max(1, 2 * planner.usual_memory(problem))
     while most < max(fastest.memory):
-        lean = best_of(layouts, budget._replace(memory=[most] * problem.ranks))
+        lean = best_of(layouts, budget._replace(memory=[most] * problem.ranks), fastest.recompute)
         if lean and cost(lean) <= _AS_FAST * cost(fastest):
             return lean
         layouts = [layout for layout in layouts if layout.owners == fastest.placement]

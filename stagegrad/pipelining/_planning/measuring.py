@@ -1,6 +1,5 @@
 """Measures a model's layers on all ranks at once, and counts the bytes that stay on each."""
 
-import dataclasses
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +16,7 @@ from stagegrad._torch import fsdp
 from stagegrad._torch.allocations import is_profiling
 from stagegrad.pipelining._runtime.peers import Peers
 from stagegrad.schedules import Cost, measure
+from stagegrad.schedules._cost import SIZES, TIMES
 
 _USABLE = 0.9  # of a device's free memory; the rest is for the allocator's waste and for kernels
 
@@ -46,14 +46,19 @@ def _apart_from_profiler(work: Callable[[], list[Cost]], device: torch.device) -
 
 
 def merged(measurements: Sequence[Sequence[Cost]]) -> list[Cost]:
-    """Return each layer's median times, and its largest sizes."""
+    """Return each layer's median times and its largest sizes, at the grades that all offer."""
 
     def merge(costs: Sequence[Cost]) -> Cost:
-        found: dict[str, Any] = {}
-        for field in dataclasses.fields(Cost):
-            values = [getattr(cost, field.name) for cost in costs]
-            found[field.name] = statistics.median(values) if field.type is float else max(values)
-        return Cost(**found)
+        found: dict[str, Any] = {"recompute": costs[0].recompute}
+        for name in (*TIMES, *SIZES):
+            values = [getattr(cost, name) for cost in costs]
+            found[name] = statistics.median(values) if name in TIMES else max(values)
+        alternatives = tuple(
+            merge([cost.by_grade[other.recompute] for cost in costs])
+            for other in costs[0].alternatives
+            if all(other.recompute in cost.by_grade for cost in costs)
+        )
+        return Cost(**found, alternatives=alternatives)
 
     return [merge(column) for column in zip(*measurements, strict=True)]
 
