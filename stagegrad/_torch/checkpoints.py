@@ -3,13 +3,17 @@
 This can go with the first torch whose hooks list it. None does, through 2.16.
 """
 
+import contextlib
 import functools
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
+
+from stagegrad._torch.interception import running_checkpoint
 
 _MODULE = "torch.utils.checkpoint"
 
@@ -22,13 +26,46 @@ def hidden_tensors(unpack: Any, packed: Any) -> list[Tensor]:
         return [tensor] if tensor.device == device else []  # or else it is a copy
     if module != _MODULE or "frame" not in unpack.__code__.co_freevars:
         return []
-    frame = unpack.__closure__[unpack.__code__.co_freevars.index("frame")].cell_contents
+    frame = _frame_of(unpack)
     if any(frame.is_recomputed.values()):
         return []
     saver = getattr(frame, "input_saver", None)  # can go with 2.13, which has none
     saved = frame.saved_args if saver is None else saver.grad_fn._raw_saved_tensors
     held = (entry.data for entry in saved if getattr(entry, "unpack_hook", True) is None)
     return [tensor for tensor in held if isinstance(tensor, Tensor)]
+
+
+def _frame_of(hook: Any) -> Any:
+    return hook.__closure__[hook.__code__.co_freevars.index("frame")].cell_contents
+
+
+def trimmed_contexts(policy: Callable[..., bool]) -> tuple[Any, Any]:
+    """Return a selective checkpoint's contexts, which keep no result that would not be read.
+
+    A recomputation stops when the last tensor is saved. torch also keeps the results of the kernels
+    after that, such as a block's last matmul.
+    """
+    kept: list[tuple[Any, int]] = []  # each operator, and how many tensors were saved before it ran
+    saved: list[Any] = []
+
+    def noting(context: Any, operator: Any, *args: Any, **kwargs: Any) -> bool:
+        if (is_kept := policy(context, operator, *args, **kwargs)) and not context.is_recompute:
+            kept.append((operator, len(saved[0])))
+        return is_kept
+
+    first, again = create_selective_checkpoint_contexts(noting)  # type: ignore[no-untyped-call]
+
+    @contextlib.contextmanager
+    def trimming() -> Iterator[None]:
+        frame = _frame_of(running_checkpoint())
+        saved.append(frame.weak_holders)
+        with first:
+            yield
+        while frame.early_stop and kept and kept[-1][1] == len(frame.weak_holders):
+            results = first.storage[kept.pop()[0]]
+            results.pop() if isinstance(results, list) else results.popitem()  # a list until 2.12
+
+    return trimming(), again
 
 
 @functools.lru_cache(maxsize=1024)

@@ -47,6 +47,16 @@ def has_call_hooks(module: nn.Module) -> bool:
     return any(tables)
 
 
+def count_call_hooks(module: nn.Module | None) -> int:
+    """Return how many forward hooks a module has, or how many there are for all modules."""
+    return sum(map(len, forward_hook_tables(module)))
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether a module was compiled in place, or is the wrapper of one that was."""
+    return vars(module).get(CALL) is not None or is_compile_wrapper(module)
+
+
 def is_compile_wrapper(module: nn.Module) -> bool:
     """Whether this is what `torch.compile` returns for a module."""
     kind = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())

@@ -5,7 +5,8 @@ It can go with the first torch that tags such operators. None does, through 2.16
 """
 
 import re
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 
 class Product(NamedTuple):
@@ -45,6 +46,27 @@ _FUSED_NODE = re.compile(
     "[Mm]m(Reduce.*)?Backward|Matmul|MkldnnLinear|Conv(?!ert)|Attention|Rnn|Lstm"
     "|Linalg(?!Vector|Cross)|Cholesky|Solve|Ormqr|LuUnpack|EuclideanDist"
 )
+
+
+_ATTENTION = re.compile("attention|attn|flash")
+
+
+def schema_name(operator: Any) -> str:
+    """Return an operator's name without its overload, such as "aten::mm"."""
+    schema = getattr(operator, "_schema", None)
+    return str(getattr(operator, "__name__", "") if schema is None else schema.name)
+
+
+def is_attention(operator: Any) -> bool:
+    """Whether an operator is a fused attention kernel, torch's or a library's."""
+    return _ATTENTION.search(schema_name(operator)) is not None
+
+
+def drops_out(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether an attention kernel is given a rate of dropout."""
+    names = (one.name for one in getattr(getattr(operator, "_schema", None), "arguments", ()))
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    return any("dropout" in name and value for name, value in given.items() if type(value) is float)
 
 
 def is_product(schema_name: str) -> bool:
