@@ -6,8 +6,9 @@ from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
-from stagegrad._torch.modules import has_call_hooks
+from stagegrad._torch.modules import child_table, has_call_hooks, is_compile_wrapper
 
 _SEQUENTIAL_FORWARD = inspect.unwrap(nn.Sequential.forward)
 
@@ -30,6 +31,20 @@ def find_lists(model: nn.Module) -> list[list[nn.Module]]:
     if isinstance(model, nn.Sequential):
         return [list(model.children())]
     return list(_lists(model, composite=True)) or list(_lists(model, composite=False))
+
+
+def layers_in(stage: object, count: int) -> list[nn.Module] | None:
+    """Return the `count` layers of a stage that was built by hand, if they can be told apart."""
+    if not isinstance(stage, nn.Module):
+        return None
+    members = list(child_table(stage).values())
+    is_list = isinstance(stage, nn.Sequential | nn.ModuleList | nn.ModuleDict)
+    if is_list and len(members) == count:
+        return members
+    is_wrapper = isinstance(stage, DistributedDataParallel) or is_compile_wrapper(stage)
+    if len(members) == 1 and (count > 1 or is_wrapper or not is_called(members[0])):
+        return layers_in(members[0], count)
+    return [stage] if count == 1 else None
 
 
 def _lists(module: nn.Module, composite: bool) -> Iterator[list[nn.Module]]:

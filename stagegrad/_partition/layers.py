@@ -90,6 +90,11 @@ class Layers:
         """Whether a cut's shapes or note may depend on values, and not only on shapes."""
         return self._plan.varies
 
+    @property
+    def replayed(self) -> frozenset[str]:
+        """The modules whose Python or hooks the current step replays."""
+        return self._plan.open | self._plan.hooked
+
     def users_of(self, name: str) -> Collection[int]:
         """Return the layers that need the model's parameter or buffer of this name."""
         return self._first.users[self._skeleton.first_name(name)]
@@ -112,13 +117,13 @@ class Layers:
         with trial.running(task):
             return TrialRun(trial, self._plan, range(self.count), None, task).run(has_mode=False)
 
-    def for_measuring(self, task: Task) -> dict[str, Any]:
-        """Return the keyword arguments of `measure`."""
+    def for_measuring(self, task: Task, recompute: bool = False) -> dict[str, Any]:
+        """Return the keyword arguments of `measure`, but for `recompute`."""
         self._skeleton.follow(self._skeleton.modules, self._plan.outer)
         self.refresh(task)
         # The user's own modules may be compiled, but a wrapper may since have sharded them.
         sources = self._originals or Copies(self._skeleton.modules, self._unsharded).modules
-        return measured_layers(self._skeleton, self._plan, sources, task)
+        return measured_layers(self._skeleton, self._plan, sources, task, recompute)
 
     def part(
         self, layers: range, change: Callable[[Tensor], Tensor] = lambda tensor: tensor

@@ -10,6 +10,7 @@ from stagegrad._partition.calls import Carried, Task
 from stagegrad._partition.notes import replaced, tensors_of
 from stagegrad._partition.parts import Part
 from stagegrad._partition.plan import Plan
+from stagegrad._partition.repeats import repeatable_blocks
 from stagegrad._partition.replay import Args, Kwargs
 from stagegrad._partition.signatures import call_layer
 from stagegrad._partition.skeleton import Skeleton
@@ -22,7 +23,7 @@ Box = dict[str, Any]
 
 
 def measured_layers(
-    skeleton: Skeleton, plan: Plan, sources: Mapping[str, nn.Module], task: Task
+    skeleton: Skeleton, plan: Plan, sources: Mapping[str, nn.Module], task: Task, recompute: bool
 ) -> dict[str, Any]:
     """Return the keyword arguments of `measure`. The layers are made of the `sources`."""
     strangers = Stashes(sources.values(), task.finish).strangers
@@ -36,9 +37,10 @@ def measured_layers(
     stashes = Stashes(sources.values())
     stashes.of_modules.clear()  # `measure` swaps those
     layers: list[nn.Module] = []
+    repeatable = repeatable_blocks(skeleton, plan, task) if recompute else set()
     for layer, (note, call) in enumerate(_recorded(skeleton, plan, task)):
         if call is not None:
-            layers.append(_Block(sources[call.path], call, stashes))
+            layers.append(_Block(sources[call.path], call, stashes, call.path in repeatable))
         else:
             part = Part(skeleton, lambda: plan, range(layer, layer + 1), sources)
             layers.append(OuterLayer(part, note, task, stashes, others * (layer == plan.count - 1)))
@@ -95,6 +97,8 @@ class _Member(nn.Module):
 class OuterLayer(nn.Module):
     """A layer that is more than a block, which runs as its stage would."""
 
+    may_recompute = False
+
     def __init__(
         self, part: Part, note: str | None, task: Task, stashes: Stashes, others: list[nn.Module]
     ) -> None:
@@ -131,8 +135,11 @@ class _BlockCall(NamedTuple):
 class _Block(nn.Module):
     """A block alone. The masks and positions that a stage makes once are given to it."""
 
-    def __init__(self, block: nn.Module, call: _BlockCall, stashes: Stashes) -> None:
+    def __init__(
+        self, block: nn.Module, call: _BlockCall, stashes: Stashes, may_recompute: bool
+    ) -> None:
         super().__init__()
+        self.may_recompute = may_recompute
         self.costs_as, self._call, self._stashes = block, [call], stashes
 
     def forward(self, box: Box) -> Box:

@@ -11,7 +11,7 @@ share their tables of tensors and hooks, so that what a wrapper does to one hold
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -23,6 +23,7 @@ from stagegrad._partition.calls import Carried, Task
 from stagegrad._partition.gates import Tree
 from stagegrad._partition.notes import replaced, tensors_of
 from stagegrad._partition.plan import Plan
+from stagegrad._partition.recomputation import Recomputation
 from stagegrad._partition.replay import Run
 from stagegrad._partition.signatures import call_layer
 from stagegrad._partition.skeleton import Copies, Skeleton, joined, own_tensors, shallow
@@ -106,6 +107,14 @@ class Part:
         call = _Replay(self, received, task)
         result = module((received.tensors if received else (), task.args, task.kwargs), call)
         return result if call.note is None else Carried(tuple(result), call.note)
+
+    def recomputation(self, grades: Sequence[str]) -> Recomputation:
+        """Return what has the stage's blocks recompute, given a grade for each layer."""
+        plan = self._plan()
+        numbered = ((layer, path) for (path, _), layer in plan.numbers.items())
+        blocks = enumerate(plan.members) if plan.members else numbered
+        modules = self.copies.modules
+        return Recomputation({modules[path]: grades[n] for n, path in blocks if n in self.layers})
 
     def tensor(self, name: str) -> Tensor:
         """Return what the stage has now under one of the model's names, after any wrapper."""

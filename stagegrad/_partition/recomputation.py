@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from stagegrad._partition.notes import tensors_of
 from stagegrad._torch import operators
 from stagegrad._torch.checkpoints import trimmed_contexts
 from stagegrad._torch.interception import running_checkpoint
+from stagegrad._torch.modules import tensor_tables
+from stagegrad._torch.tensors import version_of
 
 
 def _keeps_attention(_: Any, operator: Any, *args: Any, **kwargs: Any) -> bool:
@@ -29,6 +31,11 @@ def _keeps_matmuls(context: Any, operator: Any, *args: Any, **kwargs: Any) -> bo
 _POLICIES = {"cheap": _keeps_matmuls, "matmuls": _keeps_attention, "all": None}
 
 
+def recomputes(grades: Iterable[str]) -> bool:
+    """Whether any of these grades recomputes anything."""
+    return any(grade != "none" for grade in grades)
+
+
 class Recomputation:
     """While it is entered, the forward passes of some modules are checkpointed in their grades.
 
@@ -43,7 +50,7 @@ class Recomputation:
     def __enter__(self) -> None:
         for module, grade in self._grades.items():
             if module not in self._made or self._made[module].__wrapped__ != module.forward:
-                self._made[module] = _checkpointed(module.forward, grade)
+                self._made[module] = _checkpointed(module, grade)
             self._before.append((module, vars(module).get("forward")))
             vars(module)["forward"] = self._made[module]
 
@@ -63,7 +70,8 @@ def recomputing(module: nn.Module, grade: str) -> Iterator[None]:
         yield
 
 
-def _checkpointed(forward: Callable[..., Any], grade: str) -> Callable[..., Any]:
+def _checkpointed(module: nn.Module, grade: str) -> Callable[..., Any]:
+    forward, tables = module.forward, [tensor_tables(part)[1] for part in module.modules()]
     eager: dict[str, Any] = {}
     compiled: dict[str, Any] = {}
     if (policy := _POLICIES[grade]) is not None:
@@ -78,6 +86,17 @@ def _checkpointed(forward: Callable[..., Any], grade: str) -> Callable[..., Any]
             return forward(*args, **kwargs)
         # torch keeps the random state of these tensors' devices, and checks them for writes.
         inputs = [one for one in tensors_of(args, kwargs) if not one.is_inference()]
-        return checkpoint(lambda *_: forward(*args, **kwargs), *inputs, use_reentrant=False, **eager)
+        buffers = [one for table in tables if table for one in tensors_of(table)]
+        versions = [*map(version_of, buffers)]
+        result = checkpoint(
+            lambda *_: forward(*args, **kwargs), *inputs, use_reentrant=False, **eager
+        )
+        if versions != [*map(version_of, buffers)]:
+            raise RuntimeError(
+                f"The schedule has a {type(module).__name__} recompute, and that has updated a "
+                "buffer, which it did not when it was measured. It would do so twice. Plan in the "
+                "mode that you train in, or with recompute=False."
+            )
+        return result
 
     return checkpointed

@@ -43,6 +43,10 @@ class Stash:
             k: value for k, value in self.contents().items() if held.get(k, _NOTHING) is not value
         }
 
+    def has_changed(self) -> bool:
+        """Whether an entry is new, or has gone."""
+        return bool(self.changes()) or len(self.contents()) != len(self._held)
+
     def put(self, key: Any, value: Any) -> None:
         """Set an entry of a dict, or a cell's contents."""
         if isinstance(self.container, types.CellType):

@@ -1,5 +1,6 @@
 """The tensors in nested tuples, lists and dicts."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,15 @@ def size_of(tree: object) -> int:
     """Return the bytes that the tensors would take if they were dense."""
     parts = (part for tensor in tensors_in(tree) for part in inner_tensors(tensor))
     return sum(part.numel() * part.element_size() for part in parts)
+
+
+def are_identical(these: Sequence[Tensor], those: Sequence[Tensor]) -> bool:
+    """Whether the tensors have the same shapes, dtypes and values, with NaN equal to itself."""
+    try:
+        torch.testing.assert_close(these, those, rtol=0, atol=0, equal_nan=True)
+    except (AssertionError, TypeError, RuntimeError):  # the last two if they cannot be compared
+        return False
+    return True
 
 
 def detached(tree: Any, device: torch.device) -> Any:

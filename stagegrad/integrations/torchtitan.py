@@ -256,6 +256,7 @@ def measure_layers(
             "aux_loss_denominators": torch.tensor([count], device=device),
         },
         device=device,
+        recompute=False,  # the config has its own
         progress=progress,
     )
 

@@ -52,6 +52,7 @@ class Pipeline(Weights):
         device_memory: The same for all that is on a rank: weights, gradients, the optimizer's
             state and the step. On an accelerator it is by default most of what is free.
         optimizer_copies: The size of the optimizer's state, as a multiple of the trained weights'.
+        recompute: Whether layers may recompute activations, where that is faster within a limit.
         kwargs: The example's keyword inputs, such as `attention_mask`.
         cut_at: The names of the modules to cut before, for a model that has no list of blocks.
         group: The pipeline's ranks. By default all of them, or this process alone.
@@ -74,6 +75,7 @@ class Pipeline(Weights):
         memory: Limit = None,
         device_memory: Limit = None,
         optimizer_copies: float = 2,
+        recompute: bool = True,
         kwargs: Mapping[str, Any] | None = None,
         cut_at: Iterable[str] | None = None,
         group: dist.ProcessGroup | None = None,
@@ -91,7 +93,8 @@ class Pipeline(Weights):
         has_replicas = wrap is not None and schedule is None and dist.is_initialized()
         everyone = Peers(None, peers.device) if has_replicas else peers
         given: Any = loss_fn, count, microbatches, memory, device_memory, optimizer_copies, cut_at
-        settings = _agreed(Settings(*given, fuse, wrap, schedule), model, batch, peers, everyone)  # type: ignore[call-arg]
+        given += recompute, fuse, wrap, schedule
+        settings = _agreed(Settings(*given), model, batch, peers, everyone)
 
         with everyone.together():
             options: dict[str, Any] = {"loss_fn": loss_fn, "count": count, "cut_at": cut_at}

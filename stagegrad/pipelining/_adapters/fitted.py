@@ -13,7 +13,9 @@ from torch.distributed.pipelining import stage as _stage
 from torch.distributed.pipelining.stage import _normalize_model_output_as_tuple as as_tuple
 
 from stagegrad._engine.arguments import to_flag
+from stagegrad._partition.blocks import layers_in
 from stagegrad._partition.calls import Carried
+from stagegrad._partition.recomputation import Recomputation, recomputes
 from stagegrad._torch import fsdp
 from stagegrad._torch.tensors import tree_map_only
 from stagegrad.pipelining._adapters.stage import Adapter
@@ -60,6 +62,7 @@ class FittedSchedule(_schedules.PipelineScheduleMulti):
             list(own), schedule.microbatches, loss_fn, scale_grads=scale_grads, **options
         )
         self.schedule = schedule
+        self._recomputations = {one.stage_index: _recomputation(one, schedule) for one in own}
         self.stage_index_to_group_rank = dict(enumerate(schedule.placement))
         # torchtitan looks here for a W, and without one computes weight gradients in B.
         self.pipeline_order = {
@@ -102,7 +105,8 @@ class FittedSchedule(_schedules.PipelineScheduleMulti):
         def forward(index: int, number: int, module: nn.Module, given: Carried | None) -> Output:
             stage = stages[index]
             call = _in_forward_context(stage, number, module)
-            output = call(*(given.tensors if given else arg_mbs[number]), **kwarg_mbs[number])
+            with self._recomputations[index]:
+                output = call(*(given.tensors if given else arg_mbs[number]), **kwarg_mbs[number])
             if not stage.is_last:
                 return Output(Carried(stage._passed_on(as_tuple(output))))
             if return_outputs:
@@ -133,7 +137,7 @@ class FittedSchedule(_schedules.PipelineScheduleMulti):
     def _agreed_keys(self, inputs: list[Any]) -> list[Any]:
         """Return which microbatches are alike. Only the first rank may have been given them."""
         if self._is_dynamic is None:
-            digest = zlib.crc32(repr(self.schedule.actions).encode())
+            digest = zlib.crc32(repr((self.schedule.actions, self.schedule.recompute)).encode())
             table = self._peers.table([digest, self._stages[0]._dynamic_shapes])
             if len({row[0] for row in table}) > 1:
                 raise ValueError(
@@ -175,6 +179,21 @@ def _in_forward_context(stage: Any, number: int, module: nn.Module) -> Callable[
         return module
     info = _stage.PipelineStageInfo(stage_index=stage.stage_index, microbatch_index=number)  # type: ignore[attr-defined]
     return functools.partial(stage._call_with_forward_context, info, module)
+
+
+def _recomputation(stage: Adapter, schedule: Schedule) -> Recomputation:
+    """Find a stage's layers, if the schedule has any of them recompute."""
+    grades = [schedule.recompute[layer] for layer in schedule.stages[stage.stage_index]]
+    if not recomputes(grades):
+        return Recomputation({})
+    found = layers_in(stage.core.module, len(grades))
+    if found is None:
+        raise ValueError(
+            f"The schedule has layers of stage {stage.stage_index} recompute, and they cannot be "
+            f"told apart in its module. Make that an nn.Sequential of the {len(grades)} layers "
+            "that were measured, or fit with recompute=False."
+        )
+    return Recomputation(dict(zip(found, grades, strict=True)))
 
 
 def _find_mesh(stages: list[Any], name: MeshName) -> DeviceMesh:

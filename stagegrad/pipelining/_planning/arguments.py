@@ -8,6 +8,7 @@ from torch import nn
 
 from stagegrad._engine.arguments import to_flag
 from stagegrad._numbers import to_amount, to_count, to_limits
+from stagegrad._partition.recomputation import recomputes
 from stagegrad.pipelining._training.inputs import digest
 from stagegrad.schedules import Schedule
 from stagegrad.schedules.problem import MOST_FORWARDS
@@ -24,6 +25,7 @@ class Settings:
     device_memory: list[int] | None
     optimizer_copies: float
     cut_at: Any
+    recompute: bool
     fuse: bool
     wrap: Callable[[nn.Module], nn.Module] | None
     schedule: Schedule | None
@@ -47,12 +49,17 @@ class Settings:
                     f"{schedule.microbatches} microbatches, and there are {ranks} and "
                     f"{count}. Leave it out, to have a new one fitted."
                 )
+            if recomputes(schedule.recompute) and self.recompute is False:
+                raise ValueError(
+                    "The schedule recomputes, and recompute is False. Leave one of the two out."
+                )
         return dataclasses.replace(
             self,
             microbatches=to_count(count, "microbatches", MOST_FORWARDS),
             memory=to_limits(self.memory, "memory", ranks),
             device_memory=to_limits(self.device_memory, "device_memory", ranks),
             optimizer_copies=to_amount(self.optimizer_copies, "optimizer_copies", 1000),
+            recompute=to_flag(self.recompute, "recompute"),
             fuse=to_flag(self.fuse, "fuse"),
         )
 
@@ -61,7 +68,8 @@ class Settings:
         weights = model.named_parameters(remove_duplicate=False)
         shapes = [(name, tuple(w.shape), w.dtype, w.requires_grad) for name, w in weights]
         layers = [type(part).__name__ for part in model.children()]
-        plan = self.schedule and (self.schedule.stages, self.schedule.actions)
+        schedule = self.schedule
+        plan = schedule and (schedule.stages, schedule.actions, schedule.recompute)
         given = {name: "given" if callable(one) else one for name, one in vars(self).items()}
         return given | {
             "model": f"checksum {digest((layers, shapes)):08x}",

@@ -21,14 +21,16 @@ from stagegrad.schedules._cost import SIZES, TIMES
 _USABLE = 0.9  # of a device's free memory; the rest is for the allocator's waste and for kernels
 
 
-def measure_everywhere(layers: Layers, task: Task, fuse: bool, everyone: Peers) -> list[Cost]:
+def measure_everywhere(
+    layers: Layers, task: Task, everyone: Peers, *, fuse: bool, recompute: bool
+) -> list[Cost]:
     """Return the same costs on every rank: the median of each time, and the most of each size.
 
     All ranks measure at once, so that those that share a machine slow each other as in a step.
     """
     loss_only = task._replace(finish=lambda output, target: task.finish(output, target).value)
     with everyone.together():
-        arguments = layers.for_measuring(loss_only)
+        arguments = layers.for_measuring(loss_only, recompute) | {"recompute": recompute}
         options = {"device": everyone.device, "fuse": fuse, "progress": everyone.rank == 0}
         costs = _apart_from_profiler(lambda: measure(**arguments, **options), everyone.device)  # type: ignore[arg-type]
     return merged(everyone.gather(costs))

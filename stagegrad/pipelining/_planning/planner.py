@@ -9,6 +9,7 @@ from torch import nn
 
 from stagegrad._partition.calls import Task
 from stagegrad._partition.layers import Layers
+from stagegrad._partition.recomputation import recomputes
 from stagegrad._partition.trees import size_of, tensors_in
 from stagegrad.pipelining._planning.arguments import Settings
 from stagegrad.pipelining._planning.fitting import Limits, checked, fit_within, refit
@@ -40,12 +41,8 @@ class Planner:
     """
 
     def __init__(self, layers: Layers, settings: Settings, peers: Peers, everyone: Peers) -> None:
-        self._layers, self._settings, self._peers, self._everyone = (
-            layers,
-            settings,
-            peers,
-            everyone,
-        )
+        self._layers, self._settings = layers, settings
+        self._peers, self._everyone = peers, everyone
         self._device_memory, self._link = settings.device_memory, Link()
         self._replicas = 1
         if settings.wrap is not None and dist.is_initialized():
@@ -63,7 +60,7 @@ class Planner:
                 self._device_memory = [min(one or 0 for one in free)] * peers.size
         if settings.schedule is not None and not self._has_limit:
             return settings.schedule
-        self._costs = measure_everywhere(self._layers, task, settings.fuse, everyone)
+        self._costs = self._measure(task, everyone)
         with torch.inference_mode(False), torch.enable_grad():
             link = measure_link(peers, max(cost.sent for cost in self._costs))
         self._link = everyone.gather(link)[0]
@@ -99,7 +96,7 @@ class Planner:
         for task, form in by_size:
             if not any(_covers(one, form) for one in known):
                 among = self._peers if costs else peers
-                found = measure_everywhere(self._layers, task, self._settings.fuse, among)
+                found = self._measure(task, among)
                 costs = merged([costs, found]) if costs else found
                 known.append(form)
         if len(known) > len(plan.forms) or reserved > plan.reserved:
@@ -110,7 +107,13 @@ class Planner:
 
     @property
     def _has_limit(self) -> bool:
-        return self._settings.memory is not None or self._device_memory is not None
+        """Whether steps are checked. A schedule that recomputes is, since not every layer can."""
+        memory, schedule = self._settings.memory, self._settings.schedule
+        return bool(memory or self._device_memory or (schedule and recomputes(schedule.recompute)))
+
+    def _measure(self, task: Task, among: Peers) -> list[Cost]:
+        recompute, fuse = self._settings.recompute and self._has_limit, self._settings.fuse
+        return measure_everywhere(self._layers, task, among, fuse=fuse, recompute=recompute)
 
     def _limits(self, reserved: int, resident: list[int]) -> Limits:
         return Limits(self._settings.memory, self._device_memory, reserved, resident)
@@ -123,9 +126,8 @@ class Planner:
         own += sum(map(wrapper_bytes, self._modules))
         first = schedule.stages[schedule.placement.index(self._peers.rank)][0]
         found = among.gather((first, own, reserved, costs))
-        resident = [0] * len(
-            costs
-        )  # the cut stays, so a rank's bytes may go with any of its layers
+        # The cut stays, so a rank's bytes may go with any of its layers.
+        resident = [0] * len(costs)
         for layer, size, _, _ in found:
             resident[layer] = max(resident[layer], size)
         limits = self._limits(max(entry[2] for entry in found), resident)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from stagegrad._partition.calls import Carried, Task
+from stagegrad._partition.recomputation import Recomputation, recomputes
+from stagegrad._torch.modules import count_call_hooks
 from stagegrad.pipelining._runtime.interpreter import Work
 from stagegrad.pipelining._runtime.peers import Number, Peers
 from stagegrad.pipelining._runtime.runtime import Runtime
@@ -68,6 +70,8 @@ class Steps:
         self._weights = list(local.state.parameters())
         self._modules = [part for one in local.modules.values() for part in one.modules()]
         self._metric_names: list[str] = []
+        self._recomputations: dict[tuple[int, tuple[str, ...]], Recomputation] = {}
+        self._first_observers, self._has_recomputed = self._observers(), False
         self.metrics: dict[str, Tensor] = {}
 
     def mode(self) -> int:
@@ -75,7 +79,19 @@ class Steps:
         device = self._peers.device.type
         casts = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         flags = [(one.training, vars(one).get("gradient_checkpointing")) for one in self._modules]
-        return digest((casts, flags, [weight.requires_grad for weight in self._weights]))
+        trained = [weight.requires_grad for weight in self._weights]
+        self._has_recomputed |= recomputes(self._runtime.schedule.recompute)
+        now = self._observers() if self._has_recomputed else self._first_observers
+        return digest((casts, flags, trained, now != self._first_observers and now))
+
+    def _observers(self) -> object:
+        """Return what looks into the layers, and would see a recomputation."""
+        return [*map(count_call_hooks, (None, *self._modules))], sorted(self._model.layers.replayed)
+
+    def _recomputation(self, stage: int) -> Recomputation:
+        if (key := (stage, self._runtime.schedule.recompute)) not in self._recomputations:
+            self._recomputations[key] = self._local.parts[stage].recomputation(key[1])
+        return self._recomputations[key]
 
     def start(self, call: str, batch: Batch, items: Any, check: Callable[[], bool]) -> Start:
         """Check a call on every rank, before any work. One exchange tells them all they need."""
@@ -228,7 +244,8 @@ class Steps:
 
                 def run(received: Carried | None, finish: Callable[[Any, Any], Any]) -> Any:
                     part = self._local.parts[stage]
-                    return part.run(module, received, task._replace(finish=finish))
+                    with self._recomputation(stage):
+                        return part.run(module, received, task._replace(finish=finish))
 
                 return run_stage(number, given, run, stage == last)
 

@@ -1,14 +1,19 @@
 """measure: what each layer of a model costs."""
 
 import contextlib
+import dataclasses
+import functools
 import statistics
 import sys
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from stagegrad._engine.arguments import to_flag
+from stagegrad._partition.recomputation import recomputing
 from stagegrad._partition.sandbox import Sandbox, check_can_stand_in, random_state_kept
 from stagegrad._partition.signatures import arguments_for
 from stagegrad._partition.trees import detached, size_of, tensors_in
@@ -17,6 +22,7 @@ from stagegrad._plan.text import printable
 from stagegrad._torch import allocations
 from stagegrad.schedules._cost import Cost
 from stagegrad.schedules._measuring.gauges import Times, check_allocator, read_memory, time_passes
+from stagegrad.schedules._measuring.grades import safe_grades
 from stagegrad.schedules._measuring.likeness import description
 from stagegrad.schedules._measuring.trial import Sizes, Trial
 
@@ -33,6 +39,7 @@ def measure(
     kwargs: Mapping[str, Any] | None = None,
     device: torch.device | str | int | None = None,
     fuse: bool = False,
+    recompute: bool = True,
     progress: bool = True,
 ) -> list[Cost]:
     """Time each layer's passes over one microbatch, and count the bytes that they hold.
@@ -49,6 +56,7 @@ def measure(
         kwargs: Keyword arguments. Each layer is given those that it takes.
         device: Where to run. By default, the accelerator that `x` or a layer is on, or the CPU.
         fuse: As for `split_backward`.
+        recompute: Whether each cost also lists the grades in which its layer can recompute.
         progress: Whether to report on stderr.
 
     Returns:
@@ -70,7 +78,7 @@ def measure(
     if allocations.is_profiling():
         raise RuntimeError("measure needs torch's profiler for itself. Call it outside yours.")
 
-    place = choose_device(device, layers, x)
+    recompute, place = to_flag(recompute, "recompute"), choose_device(device, layers, x)
     is_cpu = place.type == "cpu"
     with (
         torch.inference_mode(False),
@@ -81,11 +89,15 @@ def measure(
         check_allocator(place)
         x, target, kwargs = detached((x, target, kwargs), place)
         walk = _Walk(x, kwargs, place, fuse)
+        uses = Counter(part for layer in layers for part in _subject(layer).modules())
         for index, layer in enumerate(layers):
             if progress:
                 _report(index, layers)
             try:
-                walk.take(layer, loss_fn if index == len(layers) - 1 else None, target)
+                # A grade is given to a module, and so could not differ between its calls.
+                is_free = getattr(layer, "may_recompute", True) and uses[_subject(layer)] == 1
+                own_loss = loss_fn if index == len(layers) - 1 else None
+                walk.take(layer, own_loss, target, recompute=recompute and is_free)
             except Exception as error:
                 error.add_note(f"This happened while measuring modules[{index}].")
                 raise
@@ -108,19 +120,39 @@ def _report(index: int, layers: list[nn.Module]) -> None:
         print(line, file=sys.stderr, flush=True)
 
 
+class _Grade(NamedTuple):
+    """A way to run a layer, and what is known of it."""
+
+    trial: Trial
+    runs: list[Times]
+    sizes: Sizes
+
+    @classmethod
+    def of(cls, trial: Trial) -> "_Grade":
+        runs = time_passes(trial)  # first, so that compiling is over when bytes are counted
+        list(trial.whole())
+        readings = (read_memory(run(), trial.device) for run in (trial.split, trial.whole))
+        return cls(trial, runs, Sizes.of(*readings))
+
+    @property
+    def times(self) -> list[float]:
+        return [*map(statistics.median, zip(*self.runs, strict=True))]
+
+
 class _Kind(NamedTuple):
-    """The first of some layers that are alike, and what is known of them."""
+    """The first of some layers that are alike."""
 
     modules: list[nn.Module]
-    trial: Trial
     flops: int
-    sizes: Sizes
-    runs: list[Times]
+    grades: dict[str, _Grade]  # from "none" on
 
     def cost(self, sent: int, parameters: int) -> Cost:
-        forward, input_pass, weight_pass = map(statistics.median, zip(*self.runs, strict=True))
-        sizes = {**self.sizes._asdict(), "sent": sent, "parameters": parameters}
-        return Cost(forward, input_pass, weight_pass, **sizes)
+        costs, least = [], self.grades["none"].times
+        for name, grade in self.grades.items():
+            sizes: Any = {**grade.sizes._asdict(), "sent": sent, "parameters": parameters}
+            # Only noise could make a recomputation faster.
+            costs.append(Cost(*map(max, grade.times, least), **sizes, recompute=name))  # type: ignore[call-arg]
+        return dataclasses.replace(costs[0], alternatives=tuple(costs[1:]))
 
 
 class _Walk:
@@ -132,26 +164,39 @@ class _Walk:
         self._layers: list[tuple[_Kind, int, int]] = []
 
     def take(
-        self, layer: nn.Module, loss_fn: Callable[[Any, Any], Any] | None, target: Any
+        self,
+        layer: nn.Module,
+        loss_fn: Callable[[Any, Any], Any] | None,
+        target: Any,
+        *,
+        recompute: bool,
     ) -> None:
         """Run the next layer, and measure it unless it is like an earlier one."""
-        looks = description(_subject(layer), self._value), loss_fn is None
+        looks = description(_subject(layer), self._value), loss_fn is None, recompute
         alike = self._known.setdefault(looks, [])
         parameters = size_of(list(layer.parameters()))
         spread, keywords = arguments_for(layer, self._value, self._kwargs)
 
-        def forward(inputs: tuple[Any, ...]) -> Any:
-            output = layer(*inputs, **keywords)
+        def forward(grade: str, inputs: tuple[Any, ...]) -> Any:
+            with recomputing(_subject(layer), grade):
+                output = layer(*inputs, **keywords)
             return output if loss_fn is None else loss_fn(output, target)
 
-        trial = Trial(forward, spread, self._device, self._fuse)
+        def trial_in(grade: str) -> Trial:
+            return Trial(functools.partial(forward, grade), spread, self._device, self._fuse)
+
+        trial = trial_in("none")
         modules = [layer, loss_fn] if isinstance(loss_fn, nn.Module) else [layer]
         with self._standing_in(modules, trial) as flops:
             # Settings do not show everything, so the work is compared too.
             kind = next((k for k in alike if abs(k.flops - flops) <= _FLOP_TOLERANCE * flops), None)
             if kind is None:
-                runs = time_passes(trial)  # first, so that compiling is over when bytes are counted
-                alike.append(kind := _Kind(modules, trial, flops, _sizes(trial), runs))
+                alike.append(kind := _Kind(modules, flops, {"none": (plain := _Grade.of(trial))}))
+                given = _subject(layer), (spread, keywords), trial_in
+                for name, other in safe_grades(*given).items() if recompute else ():
+                    grade = _Grade.of(other)
+                    if grade.sizes.held_after_forward < plain.sizes.held_after_forward:
+                        kind.grades[name] = grade
             self._value = trial.output()
         if not tensors_in(self._value):
             raise TypeError(
@@ -165,8 +210,9 @@ class _Walk:
         """Time the kinds in rounds, so that a drift in speed affects them equally."""
         kinds = [kind for alike in self._known.values() for kind in alike]
         for kind in kinds * (_ROUNDS - 1):
-            with self._standing_in(kind.modules, kind.trial):
-                kind.runs.extend(time_passes(kind.trial))
+            with self._standing_in(kind.modules, kind.grades["none"].trial):
+                for grade in kind.grades.values():
+                    grade.runs.extend(time_passes(grade.trial))
         return [kind.cost(sent, parameters) for kind, sent, parameters in self._layers]
 
     @contextlib.contextmanager
@@ -177,11 +223,6 @@ class _Walk:
             with Meter(sandbox.set_aside) as counter:
                 list(trial.split())
             yield counter.flops
-
-
-def _sizes(trial: Trial) -> Sizes:
-    list(trial.whole())
-    return Sizes.of(*(read_memory(run(), trial.device) for run in (trial.split, trial.whole)))
 
 
 def _listed(modules: Iterable[nn.Module]) -> list[nn.Module]:

@@ -67,6 +67,18 @@ class Trial:
         for leaf in tensors_in(self._inputs):
             leaf.grad = None
 
+    def gradients(self, weights: list[Tensor]) -> tuple[list[Tensor], Sequence[Tensor | None]]:
+        """Return the outputs, and the gradients of the inputs and of the weights."""
+        inputs, edges = self._fresh_inputs()
+        outputs = tensors_in(self._run(inputs))
+        roots, targets = [one for one in outputs if one.requires_grad], [*edges, *weights]
+        seeds = [root.detach().clone() for root in roots]  # ones would vanish in a norm
+        found: Sequence[Tensor | None] = ()
+        if roots and targets:
+            with self._without_autocast():
+                found = torch.autograd.grad(roots, targets, seeds, allow_unused=True)
+        return [one.detach() for one in outputs], found
+
     def _fresh_inputs(self) -> tuple[Any, list[Any]]:
         # Copies, because the layer may write to them, and so that it is seen whether W keeps them.
         inputs = tree_map_only(Tensor, Tensor.clone, self._inputs)
