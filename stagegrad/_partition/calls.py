@@ -22,6 +22,7 @@ class Task(NamedTuple):
     finish: Callable[[Any, Any], Any]  # the loss, or what `predict` keeps; part of the last layer
     enter: Callable[[int], None] = _nothing  # told the number of each layer that is about to run
     host_copies: Sequence[tuple[Tensor, Tensor]] | None = None  # of inputs, on an accelerator
+    wants_logits: bool = False  # whole ones, from an output layer that is spread
 
 
 class Carried(NamedTuple):

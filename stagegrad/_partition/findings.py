@@ -12,13 +12,16 @@ from stagegrad._torch.modules import unsaved_buffers
 
 def complete(plan: Plan, skeleton: Skeleton, survey: Survey, has_tail: bool) -> None:
     """Fill in a plan that has its numbers. With a tail, what follows the blocks is a layer."""
-    plan.count = max(plan.numbers.values()) + 1 + has_tail
-    plan.final = max(plan.numbers, key=plan.numbers.__getitem__) if has_tail else None
-    last = plan.count - 1
+    slices = [(path, 0) for path in plan.slices[1:]]
+    numbers = {block: number for block, number in plan.numbers.items() if block not in slices}
+    tail = max(numbers.values(), default=0) + has_tail
+    plan.numbers = numbers | {block: tail + place for place, block in enumerate(slices, 1)}
+    plan.final = max(numbers, key=numbers.__getitem__) if has_tail else None
+    plan.count = (last := tail + len(slices)) + 1
 
     def layer_at(moment: Moment) -> int:
-        if has_tail and moment == 2 * len(survey.blocks) + 1:
-            return last
+        if has_tail and moment == 2 * (len(survey.blocks) - len(slices)) + 1:
+            return tail
         return plan.numbers[survey.blocks[moment // 2 - 1]] if moment >= 2 else 0
 
     def layers_at(moments: Iterable[Moment]) -> set[int]:
@@ -40,7 +43,7 @@ def complete(plan: Plan, skeleton: Skeleton, survey: Survey, has_tail: bool) -> 
         )
     plan.writers = frozenset(writers)
 
-    plan.needs_mode |= survey.captures or bool(layers_at(survey.bare) - {last})
+    plan.needs_mode |= survey.captures or any(layer < tail for layer in layers_at(survey.bare))
     plan.varies = not plan.is_chain or bool(layers_at(survey.value_reads) - {last})
     plan.captures, plan.clears = survey.captures, survey.clears
     plan.writes_inputs = survey.writes_inputs

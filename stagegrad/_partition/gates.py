@@ -47,7 +47,7 @@ class Gates:
         self._undo: list[tuple[dict[Any, Any], Any, Any]] = []
         self.hooks: dict[str, Callable[..., Any]] = {}  # the shared ones, bound to their modules
         for path, one in tree.gated:
-            if plan.by_forward and path in plan.blocks:
+            if plan.by_forward and path in plan.blocks and path not in plan.slices:
                 self._put(vars(one), "forward", functools.partial(module, path, one.forward))
                 continue
             call = modules.usual_call(one) if path in plan.compiled else modules.eager_call(one)

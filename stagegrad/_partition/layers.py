@@ -15,6 +15,8 @@ from stagegrad._partition.plan import Plan
 from stagegrad._partition.planning import Planner
 from stagegrad._partition.sandbox import check_can_stand_in
 from stagegrad._partition.skeleton import Copies, Skeleton, hollow
+from stagegrad._partition.spread.head import Head, heads_of, named_modules
+from stagegrad._partition.spread.logits import SpreadError
 from stagegrad._partition.trial import Trial, TrialRun
 from stagegrad._torch.modules import has_call_hooks, initialise
 
@@ -25,11 +27,13 @@ def cut_model(
     device: torch.device,
     cut_at: Iterable[str] | None = None,
     planned: int | None = None,
+    slices: int = 0,
 ) -> "Layers":
     """Return a model's layers, or raise a ValueError that names the cause and the way out.
 
     `cut_at` names the modules before which a layer begins, in place of the repeated blocks.
     `planned` is the number of layers in a given schedule, which may leave a vision tower uncut.
+    With `slices`, the output layer and its cross-entropy are spread over that many layers.
     """
     check_can_stand_in(model, "The model")
     if cut_at is not None:
@@ -43,7 +47,18 @@ def cut_model(
             raise ValueError(f"cut_at names {found}")
     elif isinstance(model, nn.Sequential) and not len(model):
         raise ValueError("The nn.Sequential is empty")
-    return Layers(model, example, device, cut_at, planned)
+    if not slices:
+        return Layers(model, example, device, cut_at, planned)
+    refusals = []
+    try:
+        for head in heads_of(model, slices, device):
+            try:
+                return Layers(model, example, device, cut_at, planned, head)
+            except SpreadError as error:
+                refusals.append(error)
+    except SpreadError as error:
+        refusals.append(error)
+    raise refusals[0]
 
 
 class _Kind(NamedTuple):
@@ -62,6 +77,7 @@ class Layers:
     Attributes:
         count: The number of layers.
         outside: The tensors that the loss has a gradient for, and that are not the model's.
+        head: What takes the place of a spread output layer, until `settle`.
     """
 
     def __init__(
@@ -71,9 +87,11 @@ class Layers:
         device: torch.device,
         cut_at: Sequence[str] | None,
         planned: int | None,
+        head: Head | None = None,
     ) -> None:
-        self._originals = dict(model.named_modules())  # until the parts are taken
-        self._skeleton = Skeleton(model, device)
+        self.head = head
+        self._originals = dict(named_modules(model, head))  # until the parts are taken
+        self._skeleton = Skeleton(model, device, head)
         self._planner = Planner(self._skeleton, cut_at)
         plan = self._planner.plan(example)
         if planned not in (None, plan.count) and self._planner.narrow(plan, planned):
@@ -140,7 +158,7 @@ class Layers:
 
     def settle(self) -> None:
         """Let go of the model, and take all that was done to the parts for a wrapper's work."""
-        self._originals = {}
+        self._originals, self.head = {}, None
         self._skeleton.settle()
 
     def refresh(self, task: Task | None = None, has_loss: bool = True) -> None:
@@ -216,4 +234,5 @@ class Layers:
         options = [name for name, on in task.kwargs.items() if on is not None and on is not False]
         options += [f"config.{name}" for name, value in settings.items() if value is True]
         options += [*map(str, range(len(task.args))), *["the loss"] * has_loss]
+        options += ["whole logits"] * (task.wants_logits and bool(self._skeleton.slices))
         return _Kind(root.training, frozenset(options))

@@ -31,6 +31,7 @@ class Plan:
     blocks: frozenset[str]
     outer: frozenset[str]  # the modules that have a block inside
     by_forward: bool  # the model calls its blocks' `forward`, and not the blocks
+    slices: tuple[str, ...] = ()  # of a spread output layer. Each but the first begins a layer.
     codec: Codec = dataclasses.field(default_factory=Codec)
 
     # How a stage runs. See Note [Record and replay].
@@ -43,7 +44,7 @@ class Plan:
     # The layers.
     count: int = 0
     numbers: dict[BlockCall, int] = dataclasses.field(default_factory=dict)
-    final: BlockCall | None = None  # the last layer begins when this returns
+    final: BlockCall | None = None  # the tail begins when this returns
     calls: dict[str, set[int]] = dataclasses.field(default_factory=dict)  # of each module
     users: dict[str, set[int]] = dataclasses.field(default_factory=dict)  # of each weight
     updated: frozenset[str] = frozenset()  # the buffers and weights that a forward pass changes
@@ -60,6 +61,11 @@ class Plan:
     writes_inputs: bool = False
     kept: list[tuple[str, str]] = dataclasses.field(default_factory=list)  # unread attributes
     outside: list[torch.Tensor] = dataclasses.field(default_factory=list)  # that the loss trains
+
+    @property
+    def tail(self) -> int:
+        """The layer that has the output layer, or its first slice."""
+        return self.count - max(1, len(self.slices))
 
     @property
     def replayed(self) -> frozenset[str]:

@@ -14,6 +14,7 @@ from stagegrad._partition.findings import complete
 from stagegrad._partition.notes import tensors_of
 from stagegrad._partition.plan import BlockCall, Plan
 from stagegrad._partition.skeleton import Skeleton
+from stagegrad._partition.spread.logits import SpreadError
 from stagegrad._partition.survey import Survey
 from stagegrad._partition.trial import Trial, with_own_inputs
 from stagegrad._torch import modules as tables
@@ -48,6 +49,9 @@ class Planner:
         self._is_sequential, self._members = is_plain_sequential(root), None
         if cut_at is not None:
             lists = [[skeleton.first[name]] for name in cut_at]
+        elif self._is_sequential and skeleton.slices:  # the loss calls them, so it is no chain
+            self._cut_at = list(tables.child_table(root))[1:]
+            lists = [[skeleton.first[name]] for name in self._cut_at]
         elif self._is_sequential:
             self._members = [skeleton.first[name] for name in tables.child_table(root)]
             lists = [self._members]
@@ -90,16 +94,23 @@ class Planner:
 
     def narrow(self, plan: Plan, count: int | None) -> bool:
         """Cut only the last list of blocks that makes `count` layers, and say if there is one."""
+        others = 1 + plan.count - plan.tail
         lists = [
-            one for one in self._lists if len(one) + 2 == count and (one[0], 0) in plan.numbers
+            one for one in self._lists if len(one) + others == count and (one[0], 0) in plan.numbers
         ]
         if lists and plan.final is not None:
             self._take([max(lists, key=lambda one: plan.numbers[one[0], 0])])
         return bool(lists) and plan.final is not None
 
     def _take(self, lists: list[list[str]]) -> None:
+        slices = self._skeleton.slices
+        if slices:  # an output layer that was a block hands that on to its first slice
+            head = slices[0].rpartition(".")[0]
+            lists = [[slices[0] if path == head else path for path in one] for one in lists]
         self._lists = lists
-        self._blocks = frozenset(path for one in lists for path in one)
+        self._blocks = frozenset(path for one in (*lists, slices[1:]) for path in one)
+        ends_in_block = not self._blocks.isdisjoint(slices[:1])
+        self._has_tail = self._members is None and self._cut_at is None and not ends_in_block
         self._outer = frozenset({"", *self._around(self._blocks)})
 
     def _refusal(self, cause: object) -> ValueError:
@@ -135,10 +146,11 @@ class Planner:
             self._blocks,
             self._outer,
             self._by_forward,
+            skeleton.slices,
         )
         plan.opaque, plan.open, plan.state = map(frozenset, (opaque, replayed, choices.state))
         plan.hooked = frozenset(choices.hooked - replayed)
-        plan.compiled = plan.opaque - plan.hooked - self._around(plan.hooked)
+        plan.compiled = plan.opaque - plan.hooked - self._around(plan.hooked) - {*plan.slices}
         return plan
 
     def _settled(
@@ -154,13 +166,14 @@ class Planner:
                 attributes = {path: dict(vars(one)) for path, one in trial.modules.items()}
                 expected, outside = Expected(survey.output, result), _trained(survey, result)
             has_new_hooks, survey.output = self._skeleton.adopt_hooks(attributes), None
-            if self._blocks and not survey.blocks and not self._by_forward and known is None:
+            blocks = _before_slices(survey.blocks, plan.slices)
+            if any(self._lists) and not blocks and not self._by_forward and known is None:
                 self._by_forward = True
                 continue
             plan.outside, plan.updated = outside, frozenset(trial.updated)
-            plan.numbers = self._numbers(survey, known)
+            plan.numbers = self._numbers(survey, blocks, known)
             plan.is_chain, plan.needs_mode = not choices.is_careful, choices.is_careful
-            complete(plan, self._skeleton, survey, self._members is None and self._cut_at is None)
+            complete(plan, self._skeleton, survey, self._has_tail)
             if plan.is_chain and self._members is not None and not has_new_hooks:
                 return plan, survey, expected
             # A buffer that changes is one stage's, and the others must not touch their copies.
@@ -177,9 +190,11 @@ class Planner:
             if not hooked:  # replaying the hooks alone is cheaper, so that is tried first
                 choices.opened |= survey.leaky
 
-    def _numbers(self, survey: Survey, known: Plan | None) -> dict[BlockCall, int]:
-        is_split = self._cut_at is None and 2 * len(survey.blocks) + 1 in survey.checkpointed_after
-        if path := survey.shares_checkpoint or (is_split and survey.blocks[-1][0]):
+    def _numbers(
+        self, survey: Survey, blocks: list[BlockCall], known: Plan | None
+    ) -> dict[BlockCall, int]:
+        is_split = self._cut_at is None and 2 * len(blocks) + 1 in survey.checkpointed_after
+        if path := survey.shares_checkpoint or (is_split and blocks[-1][0]):
             raise ValueError(
                 f"{self._skeleton.name} cannot be cut at {path}, since one checkpoint holds that "
                 "block and more. Checkpoint each block by itself, or name in cut_at= the modules "
@@ -189,13 +204,13 @@ class Planner:
             return known.numbers
         if self._members is not None:
             return {block: number for number, block in enumerate(survey.blocks)}
-        order = list(survey.blocks)
+        order = list(blocks)
         called = survey.calls.keys()
         if missing := [
             path for path in self._cut_at or () if self._skeleton.first[path] not in called
         ]:
             raise ValueError(f"cut_at names {missing[0]}, which the model does not call")
-        if not order:
+        if not order and not self._is_sequential:
             raise ValueError(
                 f"{self._skeleton.name} has no list of blocks that it calls. Name the modules to "
                 "cut before in cut_at=, or put its layers in an nn.Sequential."
@@ -208,6 +223,17 @@ class Planner:
                         order.insert(place, (path, 0))
                     place = order.index((path, 0)) + 1 if (path, 0) in order else place
         return {block: number + 1 for number, block in enumerate(order)}
+
+
+def _before_slices(blocks: list[BlockCall], slices: Sequence[str]) -> list[BlockCall]:
+    """Return the calls of the model's own blocks, which those of the slices must follow."""
+    last = [(path, 0) for path in slices[1:]]
+    if last and blocks[-len(last) :] != last:
+        raise SpreadError(
+            f"the logits of {slices[0].rpartition('.')[0]} must go to one cross-entropy, after the "
+            "last block, and outside any block or module that has weights of its own"
+        )
+    return blocks[: len(blocks) - len(last)]
 
 
 def _has_hooks(module: nn.Module) -> bool:

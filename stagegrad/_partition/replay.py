@@ -33,6 +33,7 @@ from stagegrad._partition.host_values import HostValues
 from stagegrad._partition.notes import leaves_of, replaced, tensors_of
 from stagegrad._partition.plan import BlockCall, Plan, TensorName, Use
 from stagegrad._partition.signatures import call_layer
+from stagegrad._partition.spread.head import giving_logits
 from stagegrad._partition.tape import Tape
 from stagegrad._torch import interception, modules
 
@@ -74,7 +75,9 @@ class Run(TorchFunctionMode):
         """
         if self._received is not None and self.tape.layer >= self._layers.stop:
             return self._received  # the model has skipped all of this stage's blocks
-        self._compiler = compiler
+        self._compiler, plan, layers = compiler, self._plan, self._layers
+        # The code between the slices of an output layer is taped by the stages that they span.
+        has_mode |= layers.start > plan.tail or plan.tail < layers.stop < plan.count
         gates = Gates(self._plan, self._tree, self._module, self._shared_hook, self._local_hook)
         self._hooks = gates.hooks
         try:
@@ -83,13 +86,15 @@ class Run(TorchFunctionMode):
                     self._reach(0, [])
                 self._resume()
                 no_mode = contextlib.nullcontext()
-                with self._host or no_mode, self if has_mode else no_mode:
+                form = giving_logits(self._task.wants_logits) if plan.slices else no_mode
+                with form, self._host or no_mode, self if has_mode else no_mode:
                     output = self._call_model()
-                self._reach(self._plan.count - 1, leaves_of([output]))
-                if self.tape.is_replaying:
-                    raise CutError(f"The model has returned early on one stage. {ANOTHER_PATH}")
-                with contextlib.nullcontext() if self._plan.is_chain else self:
+                if not plan.slices:  # which the loss may be yet to call
+                    self._reach_last(output)
+                with self if not plan.is_chain or (plan.slices and has_mode) else no_mode:
                     result = self._finish(output)
+                if plan.slices:
+                    self._reach_last(result)
         except _Left as left:
             return left.args[0]
         for tensor in tensors_of(result):
@@ -172,14 +177,19 @@ class Run(TorchFunctionMode):
             self._reach(number, given)
             self._resume()
 
+    def _reach_last(self, value: Any) -> None:
+        self._reach(self._plan.count - 1, leaves_of([value]))
+        if self.tape.is_replaying:
+            raise CutError(f"The model has returned early on one stage. {ANOTHER_PATH}")
+
     def _before_call(self, given: list[Any], *users: Iterable[int]) -> None:
-        """Move on to the last layer after the blocks, or to one that has the call's weights."""
+        """Move on to the tail after the blocks, or to one that has the call's weights."""
         if interception.is_in_unhandled_function():
             raise ValueError(
                 "The code around the model's blocks calls an autograd Function through an alias of "
                 "its apply, which this torch hides. Write MyFunction.apply(...) where it is called."
             )
-        layer = self._plan.count - 1 if self._is_past_blocks else 0
+        layer = self._plan.tail if self._is_past_blocks else 0
         self._reach(max([layer, *(min(layers, default=0) for layers in users)]), given)
 
     def _reach(self, layer: int, given: list[Any]) -> None:

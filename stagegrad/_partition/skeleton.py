@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from stagegrad._partition.blanks import Blank
 from stagegrad._partition.notes import tensors_of
+from stagegrad._partition.spread.head import Head, named_modules
 from stagegrad._torch import modules as tables
 from stagegrad._torch.interception import mark_as_parameter
 
@@ -74,6 +75,9 @@ class Copies:
             path: self.made.get(path, kept.get(path, sources[path])) for path in sources
         }
         self._of = weakref.WeakKeyDictionary({sources[k]: one for k, one in self.modules.items()})
+        for module in self.modules.values():
+            if isinstance(module, Head) and (whole := module.stands_for()) is not None:
+                self._of[whole] = module
         self._seen: dict[str, dict[Any, tuple[int, Any]]] = {}
         changed: dict[int, Tensor] = {}
         for path, module in self.made.items():
@@ -155,15 +159,16 @@ class Copies:
 class Skeleton:
     """A model with blanks for its tensors, and weak references to the real ones.
 
-    A module that has several names goes by the first.
+    A module that has several names goes by the first. A `head` takes the output layer's place.
     """
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, head: Head | None = None) -> None:
         self.device, self.name = device, type(model).__name__
         self.takes_hooks = True  # on saved tensors, with which a trial frees each layer's
-        sources = dict(model.named_modules())
+        self.slices = tuple(joined(head.path, name) for name in head.names) if head else ()
+        sources = dict(named_modules(model, head))
         paths = {module: path for path, module in sources.items()}
-        self.first = {name: paths[one] for name, one in model.named_modules(remove_duplicate=False)}
+        self.first = {name: paths[one] for name, one in named_modules(model, head, False)}
         self._originals = {path: weakref.ref(module) for path, module in sources.items()}
         self.blanks: dict[str, Blank] = {}
         self.trained: dict[str, bool] = {}  # whether each required grad when it was last seen

@@ -12,3 +12,8 @@ def copy_hooks(source: Tensor, target: Tensor) -> None:
         target._backward_hooks = source._backward_hooks
     if source._post_accumulate_grad_hooks:
         target._post_accumulate_grad_hooks = source._post_accumulate_grad_hooks
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    """Whether a leaf has hooks on its gradient."""
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)

@@ -1,0 +1,1 @@
+"""The output layer and its cross-entropy, in slices of the vocabulary."""
