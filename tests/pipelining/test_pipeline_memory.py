@@ -55,7 +55,7 @@ def test_a_step_unlike_the_example_is_fitted_again_or_refused(change):
             return Pipeline(model.train(change != "training"), x, target=y, **settings, **options)
 
     x, y = batch(0, rows=8, lengths=(512,))
-    settings, later = {"loss_fn": mse, "microbatches": 8}, (x, y)
+    settings, later = {"loss_fn": mse, "microbatches": 8, "recompute": False}, (x, y)
     if change == "longer":
         later = batch(0, rows=8, lengths=(1024,))
     smallest = least("memory", build)

@@ -121,18 +121,20 @@ class Habit(nn.Module):
                 self.calls += 1
             case "list":
                 self.seen.append(0)
-            case "python's random":
+            case "random":
                 x = x * (1 + (random.random() < 1e-9))
             case "generator":
                 x = x * torch.rand((), generator=self.generator)
             case "statistics":
                 x = self.norm(x)
+            case "backward":
+                self.mlp(x.detach()).sum().backward()
             case "in place":
                 x = x.mul_(2)
         return self.mlp(x)
 
 
-@each("habit", ["count", "list", "python's random", "generator", "statistics", "in place"])
+@each("habit", ["count", "list", "random", "generator", "statistics", "backward", "in place"])
 def test_a_layer_that_changes_state_is_left_alone(habit):
     assert list(offered(Habit(habit))) == ["none"]
 
@@ -230,7 +232,8 @@ def test_a_layer_stops_recomputing_when_it_gains_a_hook_or_state():
     pipeline.step(x, y)
     assert pipeline.schedule.recompute == ("none", "none")
 
-    pipeline, calls = model.eval() and build(), []
+    model.eval()
+    pipeline, calls = build(), []
     model[1].mlp.register_forward_hook(lambda *_: calls.append(0))
     pipeline.step(x, y)
     calls.clear()

@@ -1,5 +1,6 @@
 """Measures a model's layers on all ranks at once, and counts the bytes that stay on each."""
 
+import dataclasses
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,6 @@ from stagegrad._torch import fsdp
 from stagegrad._torch.allocations import is_profiling
 from stagegrad.pipelining._runtime.peers import Peers
 from stagegrad.schedules import Cost, measure
-from stagegrad.schedules._cost import SIZES, TIMES
 
 _USABLE = 0.9  # of a device's free memory; the rest is for the allocator's waste and for kernels
 
@@ -52,9 +52,9 @@ def merged(measurements: Sequence[Sequence[Cost]]) -> list[Cost]:
 
     def merge(costs: Sequence[Cost]) -> Cost:
         found: dict[str, Any] = {"recompute": costs[0].recompute}
-        for name in (*TIMES, *SIZES):
-            values = [getattr(cost, name) for cost in costs]
-            found[name] = statistics.median(values) if name in TIMES else max(values)
+        for field in dataclasses.fields(Cost):
+            if (join := {float: statistics.median, int: max}.get(field.type)) is not None:  # type: ignore[arg-type]
+                found[field.name] = join([getattr(cost, field.name) for cost in costs])  # type: ignore[operator]
         alternatives = tuple(
             merge([cost.by_grade[other.recompute] for cost in costs])
             for other in costs[0].alternatives

@@ -3,12 +3,12 @@
 import contextlib
 import pickle
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from stagegrad._partition.sandbox import random_state_kept
 from stagegrad._partition.stashes import Stashes
@@ -16,7 +16,6 @@ from stagegrad._partition.trees import are_identical
 from stagegrad._plan.meter import Meter
 from stagegrad._torch import modules, operators
 from stagegrad._torch.interception import running_checkpoint
-from stagegrad._torch.tensors import version_of
 from stagegrad.schedules._measuring.trial import Trial
 
 _NOISE = 0.01  # that a backward kernel's atomic additions may give a gradient, by its norm
@@ -32,26 +31,30 @@ def safe_grades(
     if modules.count_call_hooks(None) or any(map(_is_left_alone, parts)):
         return {}
     weights = [weight for weight in layer.parameters() if weight.requires_grad]
-    try:
-        with random_state_kept(plain.device), _changes(parts, inputs) as changes, _Watch() as watch:
-            outputs, gradients = plain.gradients(weights)
-    except RuntimeError:  # a reentrant checkpoint refuses this
-        return {}
-    if changes or watch.is_left_alone or not gradients:
+    with random_state_kept(plain.device), _changes(parts, inputs) as changes, _Watch() as watch:
+        plain.output()
+    if changes or watch.is_left_alone or not (wanted := _results(plain, weights)):
         return {}
     is_compiled = any(map(modules.is_compiled, parts))  # a policy sees no operators in it
     offered = {"cheap": watch.has_product, "matmuls": watch.has_attention}
     safe = {}
     for grade in [*(one for one in offered if offered[one] and not is_compiled), "all"]:
-        trial = trial_in(grade)
-        try:
-            with random_state_kept(plain.device):
-                found = trial.gradients(weights)
-        except RuntimeError:  # it writes to its input, or to a result that would be kept
-            continue
-        if are_identical(outputs, found[0]) and all(map(_is_near, gradients, found[1])):
+        found = _results(trial := trial_in(grade), weights)
+        if found and are_identical(wanted[0], found[0]) and all(map(_is_near, wanted[1], found[1])):
             safe[grade] = trial
     return safe
+
+
+def _results(
+    trial: Trial, weights: Sequence[Tensor]
+) -> tuple[list[Tensor], Sequence[Tensor | None]] | None:
+    """Return the outputs and the gradients, if there are any."""
+    try:
+        with random_state_kept(trial.device):
+            outputs, gradients = trial.gradients(weights)
+    except RuntimeError:  # from a reentrant checkpoint, or a write to what would be kept
+        return None
+    return (outputs, gradients) if gradients else None
 
 
 def _is_left_alone(part: nn.Module) -> bool:
@@ -70,16 +73,14 @@ def _changes(parts: list[nn.Module], inputs: Any) -> Iterator[list[object]]:
     stashes = list(Stashes(parts, inputs))
     values = [value for stash in stashes for value in stash.contents().values()]
     weights = [weight for part in parts for weight in part.parameters(recurse=False)]
-    generators = [value for value in values if isinstance(value, torch.Generator)]
-    # A kernel may update statistics without moving their version.
-    tensors = [one for one in values if isinstance(one, Tensor) and not one.requires_grad]
+    generators = [value for value in values if isinstance(value, Generator)]
+    tensors = [*weights, *(value for value in values if isinstance(value, Tensor))]
 
-    def state() -> tuple[object, list[Tensor]]:
-        plain = (
-            pickle.dumps((random.getstate(), np.random.get_state())),
-            [*map(version_of, weights)],
-        )
-        return plain, [*map(Tensor.clone, tensors), *(one.get_state() for one in generators)]
+    def state() -> tuple[bytes, list[Tensor]]:
+        # Values, since a kernel may write without moving a version. A layer may fill `.grad` too.
+        held = [*tensors, *(weight.grad for weight in weights if weight.grad is not None)]
+        copies = [one.detach().clone() for one in (*held, *map(Generator.get_state, generators))]
+        return pickle.dumps((random.getstate(), np.random.get_state())), copies
 
     found: list[object] = []
     before = state()

@@ -151,7 +151,8 @@ class _Kind(NamedTuple):
         for name, grade in self.grades.items():
             sizes: Any = {**grade.sizes._asdict(), "sent": sent, "parameters": parameters}
             # Only noise could make a recomputation faster.
-            costs.append(Cost(*map(max, grade.times, least), **sizes, recompute=name))  # type: ignore[call-arg]
+            forward, input_pass, weight_pass = map(max, grade.times, least)
+            costs.append(Cost(forward, input_pass, weight_pass, **sizes, recompute=name))
         return dataclasses.replace(costs[0], alternatives=tuple(costs[1:]))
 
 

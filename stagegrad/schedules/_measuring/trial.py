@@ -67,7 +67,7 @@ class Trial:
         for leaf in tensors_in(self._inputs):
             leaf.grad = None
 
-    def gradients(self, weights: list[Tensor]) -> tuple[list[Tensor], Sequence[Tensor | None]]:
+    def gradients(self, weights: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor | None]]:
         """Return the outputs, and the gradients of the inputs and of the weights."""
         inputs, edges = self._fresh_inputs()
         outputs = tensors_in(self._run(inputs))
