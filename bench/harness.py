@@ -19,6 +19,7 @@ LEAST_PAIRS = 12
 
 # Sets itself up, then returns the seconds that each of its timed parts took.
 Trial = Callable[[], Sequence[float]]
+Row = list[str | float | None]
 _Track = TypeVar("_Track", bound=Callable[..., float])
 
 

@@ -1,95 +1,112 @@
-"""`Pipeline`'s step on two ranks: its time beside torch's schedules, and its memory.
+"""`Pipeline`'s step on two ranks: its time beside torch's schedules, and where that time goes.
 
-The time is that of a GPT whose output layer costs as much as several blocks. The variants live in
-the same two processes, on one thread each, and take turns in alternating order. Each ratio is the
-median over the rounds. There is no optimizer step. torch's best cuts were found by trying.
+The model is a GPT whose output layer costs as much as several blocks. The variants live in the same
+two processes, on one thread each, and take turns in alternating order. Each ratio is the median
+over the rounds. There is no optimizer step. torch's best cuts were found by trying. In the ideal
+step each rank takes half of the microbatches through the whole model, and sends nothing.
 """
 
-from collections.abc import Iterator
-from functools import partial
+import statistics
+from itertools import pairwise
 
 import torch
-import torch.nn.functional as F
 from common import gpt, text
-from common.by_hand import BASELINE, INTERLEAVED, TORCH, VARIANTS, ByHand, evenly_cut
-from common.launch import gather, launch
-from common.race import paired_ratio, race, typical
-from torch import nn
+from common.by_hand import BASELINE, INTERLEAVED, TORCH, VARIANTS, ByHand, Uncut, evenly_cut
+from common.launch import launch
+from common.race import Runner, Step, paired_ratio, race, typical
 
-from bench import allocations
-from bench.harness import DEVICES, Benchmark, markdown
+from bench.harness import DEVICES, Benchmark, Row, markdown
 from bench.pipeline import lacks_gpus
-from bench.workloads import CheckpointedBlock
 from stagegrad.pipelining import Pipeline
+from stagegrad.schedules import Schedule
 
 CONFIG = gpt.Config(width=128, layers=12, length=128, vocabulary=6144)
 BEST_CUTS = {BASELINE: [9], INTERLEAVED: [5, 9, 13], TORCH: [5, 9, 13]}
-ROUNDS, MIB, LIMIT = 30, 2**20, 20
-Row = list[str | float | None]
+ROUNDS = 30
+TIMES = ["Variant", "ms", f"to {BASELINE}", "to torch's best", "to the ideal", "to its plan"]
 
 
-def _time_rows(device: torch.device) -> list[Row]:
-    x, y = batch = next(text.word_batches(CONFIG, device))
+def _variants(batch: text.Batch, device: torch.device) -> dict[str, Runner]:
     count = CONFIG.microbatches
-    pipelines: dict[str, ByHand | Pipeline] = {BASELINE: evenly_cut(CONFIG, BASELINE, device)}
+    variants: dict[str, Runner] = {BASELINE: evenly_cut(CONFIG, BASELINE, device)}
     for name, starts in BEST_CUTS.items():
         parts = gpt.cut(gpt.layers(CONFIG), starts)
-        pipelines[f"{name}, best cut"] = ByHand(parts, VARIANTS[name], count, device)
-    torchs = list(pipelines)
-    build = partial(
-        Pipeline, target=y, loss_fn=gpt.cross_entropy, microbatches=count, device=device
+        variants[f"{name}, best cut"] = ByHand(parts, VARIANTS[name], count, device)
+    return variants | _ours(batch, device)
+
+
+def _ours(batch: text.Batch, device: torch.device) -> dict[str, Runner]:
+    (x, y), count = batch, CONFIG.microbatches
+    pipeline = Pipeline(
+        gpt.layers(CONFIG),
+        x,
+        target=y,
+        loss_fn=gpt.cross_entropy,
+        microbatches=count,
+        device=device,
     )
-    pipelines["Pipeline"] = build(gpt.layers(CONFIG), x)
-    pipelines["Pipeline, fused"] = build(gpt.layers(CONFIG), x, fuse=True)
-    steps = race(pipelines, batch, ROUNDS, device)
+    return {"ideal": Uncut(gpt.layers(CONFIG).to(device), count), "Pipeline": pipeline}
+
+
+def compared(variants: dict[str, Runner], steps: dict[str, list[Step]]) -> list[Row]:
+    """Return a row of `TIMES` for each variant."""
+    torchs = [name for name in steps if name.startswith("torch")]
     best = min(torchs, key=lambda name: paired_ratio(steps[name], steps[BASELINE]))
     return [
         [
             name,
-            1e3 * typical(steps[name]).seconds,
-            paired_ratio(steps[name], steps[BASELINE]),
-            paired_ratio(steps[name], steps[best]),
-            typical(steps[name]).seconds / one.schedule.time if isinstance(one, Pipeline) else None,
+            1e3 * (seconds := typical(steps[name]).seconds),
+            *(paired_ratio(steps[name], steps[other]) for other in (BASELINE, best, "ideal")),
+            seconds / one.schedule.time if isinstance(one, Pipeline) else None,
         ]
-        for name, one in pipelines.items()
+        for name, one in variants.items()
     ]
 
 
-def _peak(pipeline: ByHand | Pipeline, x: torch.Tensor, y: torch.Tensor) -> float:
-    def step() -> Iterator[None]:
-        pipeline.step(x, y)
-        yield
-
-    next(step())  # makes every `.grad`
-    return max(gather(allocations.watch(step, x.device).peak)) / MIB
+def time_rows(device: torch.device, rounds: int = ROUNDS) -> list[Row]:
+    """Race the variants on this rank."""
+    batch = next(text.word_batches(CONFIG, device))
+    variants = _variants(batch, device)
+    return compared(variants, race(variants, batch, rounds, device))
 
 
-def _memory_rows(device: torch.device) -> list[Row]:
-    def model() -> nn.Sequential:
-        torch.manual_seed(0)
-        return nn.Sequential(*(CheckpointedBlock(256) for _ in range(8))).to(device)
+def _parts(step: Step, ideal: Step, schedule: Schedule) -> dict[str, float]:
+    """Divide up the average rank's step."""
+    passes = statistics.mean(sum(one.end - one.start for one in row) for row in step.ranks)
+    span = max(row[-1].end for row in step.ranks)
+    gaps = [b.start - a.end for row in step.ranks for a, b in pairwise(row)]
+    runtime = statistics.median(gaps) * len(gaps) / len(step.ranks)
+    bubble = passes * schedule.bubble / (1 - schedule.bubble)
+    return {
+        "Passes, beyond the ideal step": passes - ideal.seconds,
+        "The planned bubble": bubble,
+        "The runtime's work between passes": runtime,
+        "Other waiting: messages, and passes that vary": span - passes - runtime - bubble,
+        "Checks and exchanges at the two ends": step.seconds - span,
+    }
 
-    rows: list[Row] = []
-    for count in (4, 32):
-        x, y = torch.randn(2, count, 256, 256, generator=torch.Generator().manual_seed(0)).to(
-            device
-        )
-        theirs = ByHand(
-            gpt.cut(model(), [2, 4, 6]), VARIANTS[INTERLEAVED], count, device, F.mse_loss
-        )
-        options = {"microbatches": count, "memory": LIMIT * MIB}
-        ours = Pipeline(model(), x, target=y, loss_fn=F.mse_loss, **options)  # type: ignore[arg-type]
-        rows.append([str(count), _peak(theirs, x, y), _peak(ours, x, y)])
-    return rows
+
+def _account_rows(device: torch.device) -> list[Row]:
+    batch = next(text.word_batches(CONFIG, device))
+    variants = _ours(batch, device)
+    pipeline = variants["Pipeline"]
+    assert isinstance(pipeline, Pipeline)
+    steps = race(variants, batch, ROUNDS, device)
+    shares = [
+        {
+            name: 100 * part / ideal.seconds
+            for name, part in _parts(step, ideal, pipeline.schedule).items()
+        }
+        for step, ideal in zip(steps["Pipeline"], steps["ideal"], strict=True)
+    ]
+    return [[name, statistics.median(one[name] for one in shares)] for name in shares[0]]
 
 
 def table(device: torch.device) -> str:
-    """Return the times, and the peaks."""
+    """Return the times, and the account of what a step takes beyond the ideal."""
     if lacks_gpus(device):
         return "Skipped: it needs two GPUs."
-    times = ["Variant", "ms", f"to {BASELINE}", "to torch's best", "to its plan"]
-    peaks = ["Microbatches", f"{INTERLEAVED}, MiB", f"Pipeline with memory of {LIMIT} MiB, MiB"]
-    tables = (times, _time_rows), (peaks, _memory_rows)
+    tables = (TIMES, time_rows), (["Beyond the ideal step", "% of it"], _account_rows)
     gpus = device.type == "cuda"
     return "\n\n".join(markdown(header, launch(rows, gpus=gpus)) for header, rows in tables)
 
@@ -106,5 +123,5 @@ class WholeStep(Benchmark):
             raise NotImplementedError("it needs two GPUs")
 
     def track_step(self, device: str) -> object:
-        rows = launch(_time_rows, gpus=self.device.type == "cuda")
+        rows = launch(time_rows, gpus=self.device.type == "cuda")
         return next(row[2] for row in rows if row[0] == "Pipeline")

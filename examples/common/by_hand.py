@@ -69,6 +69,20 @@ class ByHand(nn.ModuleList):
         )
 
 
+class Uncut(nn.ModuleList):
+    """The ideal step: each rank takes its share of the microbatches through the whole model."""
+
+    def __init__(self, model: nn.Module, microbatches: int) -> None:
+        super().__init__([model])
+        self._count = microbatches
+
+    def step(self, x: Tensor, target: Tensor) -> None:
+        """Add this rank's microbatches' gradients to `.grad`."""
+        parts = list(zip(x.chunk(self._count), target.chunk(self._count), strict=True))
+        for rows, labels in parts[dist.get_rank() :: dist.get_world_size()]:
+            torch.autograd.backward(gpt.cross_entropy(self[0](rows), labels) / self._count)
+
+
 def evenly_cut(config: gpt.Config, name: str, device: torch.device) -> ByHand:
     """Return a GPT under one of the `VARIANTS`, with as many blocks in each stage."""
     parts = gpt.build(config, VARIANTS[name].stage_count(dist.get_world_size()))

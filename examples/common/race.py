@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 import torch
 import torch.distributed as dist
 
-from common.by_hand import ByHand
+from common.by_hand import ByHand, Uncut
 from common.clock import now
 from common.launch import gather
 from common.text import Batch
 from stagegrad.pipelining import Pipeline, TimedPass
+
+Runner = ByHand | Uncut | Pipeline
 
 
 @dataclass
@@ -25,7 +27,7 @@ class Step:
 class Stopwatch:
     """Times a pipeline's steps."""
 
-    def __init__(self, pipeline: ByHand | Pipeline, device: torch.device, *, passes: bool) -> None:
+    def __init__(self, pipeline: Runner, device: torch.device, *, passes: bool) -> None:
         self._pipeline, self._device = pipeline, device
         self._passes: list[TimedPass] = []
         for stage in pipeline.stages if passes and isinstance(pipeline, ByHand) else []:
@@ -46,7 +48,7 @@ class Stopwatch:
 
 
 def race(
-    pipelines: Mapping[str, ByHand | Pipeline],
+    pipelines: Mapping[str, Runner],
     batch: Batch,
     rounds: int,
     device: torch.device,
