@@ -52,6 +52,11 @@ class Cost:
         object.__setattr__(self, "alternatives", self._checked(self.alternatives))
 
     @property
+    def time(self) -> float:
+        """The three passes together."""
+        return self.forward + self.input_pass + self.weight_pass
+
+    @property
     def by_grade(self) -> dict[str, "Cost"]:
         """This cost, and then its alternatives."""
         return {cost.recompute: cost for cost in (self, *self.alternatives)}

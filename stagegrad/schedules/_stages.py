@@ -23,11 +23,16 @@ class Ticks:
             return math.fsum(
                 seconds + problem.overhead
                 for c in costs
-                for seconds in (*_passes(c), latency + c.sent / bandwidth)
+                for seconds in (
+                    c.forward,
+                    c.input_pass,
+                    c.weight_pass,
+                    latency + c.sent / bandwidth,
+                )
             )
 
         # Alternatives leave the unit alone if they can, so that offering them changes no tie.
-        slowest = (max(c.by_grade.values(), key=lambda c: sum(_passes(c))) for c in problem.layers)
+        slowest = (max(c.by_grade.values(), key=lambda c: c.time) for c in problem.layers)
         self._seconds = max(total(problem.layers), total(slowest) / _SLOWEST) or 1.0
         self._ticks = _TICKS // problem.microbatches
 
@@ -42,10 +47,6 @@ class Ticks:
     def seconds(self, ticks: int) -> float:
         """Convert a time back."""
         return ticks / self._ticks * self._seconds
-
-
-def _passes(cost: Cost) -> tuple[float, float, float]:
-    return cost.forward, cost.input_pass, cost.weight_pass
 
 
 class StageTimes(NamedTuple):

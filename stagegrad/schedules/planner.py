@@ -1,14 +1,16 @@
 """The search and the pricing on a checked problem, for `fit` and for `Pipeline`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 from stagegrad._numbers import to_count
-from stagegrad.schedules._cost import GRADES
+from stagegrad.schedules._cost import SIZES, TIMES, Cost
 from stagegrad.schedules._named import alternating
 from stagegrad.schedules._pricing import peak_memory
 from stagegrad.schedules._schedule import Schedule, schedule_of
 from stagegrad.schedules._search.cuts import Budget, Cutter, Layout
-from stagegrad.schedules._search.rounds import search
+from stagegrad.schedules._search.rounds import cutters_for, search, sketch
 from stagegrad.schedules._stages import stage_sizes
 from stagegrad.schedules.problem import (
     MOST_FORWARDS,
@@ -20,6 +22,7 @@ from stagegrad.schedules.problem import (
 )
 
 __all__ = [
+    "WORTH_SPREADING",
     "Budget",
     "Layout",
     "choose_layouts",
@@ -28,10 +31,12 @@ __all__ = [
     "memory_with",
     "repriced",
     "shortfall",
+    "spreading_gain",
     "usual_memory",
 ]
 
 MOST_LAPS = 8  # unless more are asked for
+WORTH_SPREADING = 0.03  # the least gain of which a plan tells
 
 
 def choose_layouts(
@@ -75,24 +80,40 @@ def fastest(
     It chooses what each layer recomputes, unless `grades` say so.
     """
     sizes = 1 if layouts[0].cut else len(_free_laps(problem))
-    for choice in [grades] if grades else _uniform_grades(problem):
-        if found := search(Cutter(problem.choosing(choice), budget), layouts, sizes):
-            return repriced(found, problem)
-    return None
+    return search(cutters_for(problem, budget, grades), layouts, sizes)
 
 
 def shortfall(problem: Problem, budget: Budget, layouts: Sequence[Layout]) -> int:
     """Return the bytes to add to every limit so that `fastest` finds a schedule, at any times."""
-    cutters = [Cutter(problem.choosing(choice), budget) for choice in _uniform_grades(problem)]
+    cutters = cutters_for(problem, budget, None)
     return min(cutter.leanest(layout).shortfall for cutter in cutters for layout in layouts)
 
 
-def _uniform_grades(problem: Problem) -> list[tuple[str, ...]]:
-    choices = [
-        tuple(grade if grade in cost.by_grade else cost.recompute for cost in problem.layers)
-        for grade in GRADES
-    ]
-    return list(dict.fromkeys([problem.grades, *choices]))
+def spreading_gain(
+    schedule: Schedule,
+    budget: Budget,
+    slices: int,
+    placement: str | None = None,
+    laps: int | None = None,
+) -> float:
+    """Return about what share of a fitted step would be saved with its last layer in slices.
+
+    That is the gain of a schedule from a short search, with the layer's costs shared out evenly.
+    It errs low: the full search does better, and real slices hold less.
+    """
+    problem = schedule.problem
+    *others, last = problem.layers
+    is_near_ideal = problem.ideal > (1 - WORTH_SPREADING) * schedule.time
+    if problem.ranks == 1 or is_near_ideal or len(others) + slices > MOST_LAYERS:
+        return 0.0
+    shares: Any = {name: getattr(last, name) / slices for name in (*TIMES, *SIZES)}
+    one = Cost(**shares | {"sent": others[-1].sent})
+    spread = replace(problem, layers=(*others, *[one] * slices))
+    if budget.weights:
+        *before, head = budget.weights
+        budget = budget._replace(weights=[*before, *[head // slices] * slices])
+    time = sketch(Cutter(spread, budget, None), choose_layouts(spread, placement, laps))
+    return max(0.0, 1 - time / schedule.time) if schedule.time else 0.0
 
 
 def repriced(schedule: Schedule, problem: Problem) -> Schedule:

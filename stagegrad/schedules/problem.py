@@ -96,8 +96,7 @@ class Problem:
     @property
     def ideal(self) -> float:
         """All the work of a step, divided by the ranks."""
-        times = (cost.forward + cost.input_pass + cost.weight_pass for cost in self.layers)
-        return math.fsum(times) * self.microbatches / self.ranks
+        return math.fsum(cost.time for cost in self.layers) * self.microbatches / self.ranks
 
     def most_memory(self) -> int:
         """Return more than any rank could hold under any schedule."""

@@ -1,5 +1,6 @@
 """A simulator and an exact solver that share no code with the planner, and random problems."""
 
+import dataclasses
 import itertools
 import math
 import random
@@ -166,6 +167,32 @@ def random_problem(seed):
         settings["latency"] = [some(10) / 20 for _ in range(ranks)]
         settings["bandwidth"] = [draw.choice([1, 7, 50]) for _ in range(ranks)]
     return layers, ranks, microbatches, settings
+
+
+def with_alternatives(layers, seed):
+    """Return the layers with some other grades each, of which some are of no use."""
+    draw, graded = random.Random(seed), {}
+    for layer in dict.fromkeys(layers):
+        alternatives = [
+            dataclasses.replace(
+                layer,
+                input_pass=layer.input_pass * 0.99 + draw.randint(0, 500) / 997,
+                held_after_forward=draw.randint(0, layer.held_after_forward + 1),
+                held_after_input=draw.choice([layer.held_after_input, draw.randint(0, 10)]),
+                transient=layer.transient + draw.choice([0, 0, 5]),
+                recompute=grade,
+            )
+            for grade in draw.sample(["cheap", "matmuls", "all"], draw.choice([0, 1, 2, 3, 3]))
+        ]
+        graded[layer] = dataclasses.replace(layer, alternatives=alternatives)
+    return [graded[layer] for layer in layers]
+
+
+def at_grades(layers, grades):
+    return [
+        next(cost for cost in (layer, *layer.alternatives) if cost.recompute == grade)
+        for layer, grade in zip(layers, grades, strict=True)
+    ]
 
 
 def cuts(layers, stages):

@@ -46,7 +46,8 @@ class Baselines:
         ):
             return
         self._tried.add((layout, cut))
-        times, sizes = stage_times(problem, cut, owners), stage_sizes(problem, cut, owners)
+        chosen = problem.choosing(cutter.grades(relaxed))
+        times, sizes = stage_times(chosen, cut, owners), stage_sizes(chosen, cut, owners)
         for named in reversed(NAMED):  # the likeliest first
             backward = Kind.INPUT if named.splits else Kind.WHOLE
             bound = lower_bound(times, owners, problem.microbatches, backward)
@@ -62,7 +63,7 @@ class Baselines:
                     continue
             except ValueError:  # a few of torch's orders deadlock at odd sizes
                 continue
-            schedule = schedule_of(problem, cut, lowered.order)
+            schedule = schedule_of(problem, cut, lowered.order, chosen.grades)
             if cutter.allows(schedule.memory, layout, cut):
                 self.best, to_beat = schedule, schedule.time
 

@@ -3,8 +3,10 @@
 import itertools
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from stagegrad.schedules._schedule import Schedule, schedule_of
+from stagegrad.schedules._search.chain import Chain
 from stagegrad.schedules._search.cuts import Cutter, Layout
 from stagegrad.schedules._search.greedy import Greedy, Style
 from stagegrad.schedules._search.order import Order as Annealer
@@ -17,17 +19,42 @@ _HEAT = 100  # thousandths of the mean pass
 _LOOSENING_SWEEPS = 20
 
 
+class Plan(NamedTuple):
+    """A schedule that has yet to be lowered, which takes long enough to leave to the winners."""
+
+    time: float  # to within the cutter's rounding
+    cutter: Cutter
+    layout: Layout
+    cut: tuple[int, ...]
+    grades: tuple[str, ...]
+    codes: list[int]  # of its passes
+
+    def schedule(self) -> Schedule:
+        """Lower it and price it."""
+        owners = self.layout.owners
+        rows: list[list[Pass]] = [[] for _ in set(owners)]
+        done: Counter[tuple[int, Kind]] = Counter()
+        for code in self.codes:
+            stage, kind = code // 4, _KINDS[code % 4]
+            parts = (Kind.INPUT, Kind.WEIGHT) if kind is Kind.WHOLE else (kind,)
+            rows[owners[stage]].append(Pass(stage, kind, done[stage, parts[0]]))
+            done.update((stage, part) for part in parts)
+        schedule = schedule_of(self.cutter.problem, self.cut, rows, self.grades)
+        assert self.cutter.allows(schedule.memory, self.layout, self.cut), "the search miscounted"
+        return schedule
+
+
 class Candidate:
     """A layout and a style, with the best cut and order that have been found for them."""
 
     def __init__(
-        self, cutter: Cutter, layout: Layout, cut: tuple[int, ...], style: Style, seed: int
+        self, cutter: Cutter, layout: Layout, start: Chain, style: Style, seed: int
     ) -> None:
-        self.layout, self.style, self._seed, self.cut = layout, style, seed, cut
-        self.greedy = Greedy(cutter.chain(layout, cut), style, seed)
+        self.layout, self.style, self._seed = layout, style, seed
+        self.greedy = Greedy(cutter.chain(layout, start.cut, start.levels), style, seed)
         self.is_new = True
         self._cutter = cutter
-        self._passes = 3 * len(cut) * cutter.problem.microbatches
+        self._passes = 3 * len(layout.owners) * cutter.problem.microbatches
         self._order: Annealer | None = None
         self._annealed_from = self.greedy.time
         self._annealing_steps = 0
@@ -79,43 +106,28 @@ class Candidate:
         self._annealing_steps += steps
         order.anneal(steps // (_SWEEP_STEPS * self._passes), _HEAT)
         if self._order is None or order.time < self._order.time:
-            self._order, self.cut = order, greedy.chain.cut
+            self._order = order
         return self._order
 
-    @property
-    def fits(self) -> bool:
-        """Whether any order so far has kept to the memory."""
-        return self.anneal(0).fits
-
-    def loosen(self) -> None:
-        """Give the best order slack."""
-        self.anneal(0).loosen(_LOOSENING_SWEEPS)
-
-    def schedule(self) -> Schedule:
-        """Return the best order, or else one microbatch at a time."""
-        annealer, owners = self.anneal(0), self.layout.owners
-        if not annealer.fits:
-            order = _one_at_a_time(owners, self._cutter.problem.microbatches)
-            return schedule_of(self._cutter.problem, self.cut, order)
-        rows: list[list[Pass]] = [[] for _ in set(owners)]
-        done: Counter[tuple[int, Kind]] = Counter()
-        for code in annealer.best_passes():
-            stage, kind = code // 4, _KINDS[code % 4]
-            parts = (Kind.INPUT, Kind.WEIGHT) if kind is Kind.WHOLE else (kind,)
-            rows[owners[stage]].append(Pass(stage, kind, done[stage, parts[0]]))
-            done.update((stage, part) for part in parts)
-        return schedule_of(self._cutter.problem, self.cut, rows)
+    def finish(self) -> Plan:
+        """Give the best order slack, and recompute no more than it needs."""
+        cutter, order = self._cutter, self.anneal(0)
+        if not order.fits:
+            order = self._order = Annealer(order.chain, self._one_at_a_time(), self._seed)
+        if cutter.chooses:
+            order.lighten()
+        order.loosen(_LOOSENING_SWEEPS)
+        time, chain = cutter.ticks.seconds(order.time), order.chain
+        return Plan(time, cutter, self.layout, chain.cut, cutter.grades(chain), order.best_passes())
 
     def _annealer(self, codes: list[int]) -> Annealer:
         # It gets a chain of its own, because tuning goes on changing the list scheduler's cut.
-        return Annealer(self._cutter.chain(self.layout, self.greedy.chain.cut), codes, self._seed)
+        tuned = self.greedy.chain
+        return Annealer(self._cutter.chain(self.layout, tuned.cut, tuned.levels), codes, self._seed)
 
-
-def _one_at_a_time(owners: Sequence[int], microbatches: int) -> Order:
-    """Return the order that fits wherever a chain has no shortfall."""
-    stages = range(len(owners))
-    path = [(s, Kind.FORWARD) for s in stages] + [(s, Kind.WHOLE) for s in reversed(stages)]
-    rows: list[list[Pass]] = [[] for _ in set(owners)]
-    for batch, (stage, kind) in itertools.product(range(microbatches), path):
-        rows[owners[stage]].append(Pass(stage, kind, batch))
-    return rows
+    def _one_at_a_time(self) -> list[int]:
+        """Return the order that fits wherever a chain has no shortfall."""
+        forward, whole = _KINDS.index(Kind.FORWARD), _KINDS.index(Kind.WHOLE)
+        stages = range(len(self.layout.owners))
+        path = [4 * s + forward for s in stages] + [4 * s + whole for s in reversed(stages)]
+        return path * self._cutter.problem.microbatches

@@ -12,6 +12,16 @@ cdef enum:
     WHOLE = 3
 
 
+# One layer at one grade of recomputation.
+cdef struct Option:
+    int64_t forward
+    int64_t input_pass
+    int64_t weight_pass
+    int64_t after_forward
+    int64_t after_input
+    int64_t transient
+
+
 cdef struct Layer:
     # Sums over the layers before this one.
     int64_t forward
@@ -24,10 +34,22 @@ cdef struct Layer:
     # This layer's own.
     int64_t transient
     int64_t sent
+    int first_option
+    int savings  # the options after that one, each of which holds less than the one before
+    int taken  # of those savings
+    int stage
+
+
+# What the search chooses for a stage.
+cdef struct Choice:
+    int layers
+    int level  # the share of its layers' savings that it takes, the cheapest first
 
 
 cdef struct Stage:
     int rank
+    int savings  # that its layers offer
+    int to_take  # of those, while they are dealt out
     int64_t took[4]  # by kind, with the overhead
     int64_t rise[4]  # by kind, the most bytes during a pass over those before it
     int64_t after_forward  # with the input, if that came from another rank
@@ -55,13 +77,16 @@ cdef class Chain:
     cdef bint is_fixed  # whether the cut is given
     cdef int64_t overhead
     cdef vector[Layer] layers  # with one more at the end, for the sums
+    cdef vector[Option] options  # layer after layer
+    cdef vector[int] savings  # the layer of each, the cheapest first
     cdef vector[int64_t] limits
     cdef vector[int64_t] device_limits
     cdef vector[int] local  # each rank's stages in order, rank after rank
     cdef vector[int] starts  # where each rank's are in `local`, and where the last one's end
-    cdef vector[int] counts  # the layers in each stage
+    cdef vector[Choice] choices  # by stage
+    cdef int tightness  # the percent of the spare room that `bound` counts on
 
-    # What `refresh` works out from the counts.
+    # What `refresh` works out from the choices.
     cdef vector[Stage] stages
     cdef vector[int64_t] ceiling  # per rank, on all that a step allocates
     cdef vector[int64_t] room  # per rank, for what is held between passes
@@ -77,9 +102,15 @@ cdef class Chain:
     cdef int64_t spread  # falls as the ranks' own bounds come together
 
     cdef void refresh(self) noexcept nogil
+    cdef void _take_savings(self) noexcept nogil
+    cdef void _add_up_layers(self) noexcept nogil
     cdef void _add_up_times(self) noexcept nogil
     cdef void _add_up_sizes(self) noexcept nogil
     cdef void _set_aside(self, int rank) noexcept nogil
     cdef int64_t _rank_bound(self, int rank) noexcept nogil
-    cdef bint shift(self, uint64_t* random) noexcept nogil
+    cdef int64_t _early_work(self, int rank, int64_t room) noexcept nogil
+    cdef bint change(self, uint64_t* random) noexcept nogil
+    cdef bint _shift(self, uint64_t* random) noexcept nogil
+    cdef bint save(self, int stage, int more) noexcept nogil
+    cdef void _level_out(self, int aim) noexcept nogil
     cdef int64_t _score(self, int aim) noexcept nogil

@@ -18,12 +18,18 @@ class Chain:
     def bound(self) -> int: ...
     @property
     def cut(self) -> tuple[int, ...]: ...
+    @property
+    def levels(self) -> tuple[int, ...]: ...
+    @property
+    def taken(self) -> tuple[int, ...]: ...
     def __init__(
         self,
-        layers: Sequence[Layer],
+        layers: Sequence[Sequence[Layer]],
+        savings: Sequence[int],
         owners: Sequence[int],
         links: Sequence[tuple[int, float]],
         counts: Sequence[int],
+        levels: Sequence[int],
         limits: Sequence[int],
         device_limits: Sequence[int],
         microbatches: int,
@@ -32,6 +38,6 @@ class Chain:
         has_working_memory: bool,
         is_fixed: bool,
     ) -> None: ...
-    def improve(self, aim: int, steps: int, seed: int) -> None: ...
+    def improve(self, aim: int, steps: int, seed: int, tightness: int = 100) -> None: ...
 
 __test__: dict[str, str]

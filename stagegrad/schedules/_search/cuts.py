@@ -1,14 +1,18 @@
 """The cuts from which the search starts, and the ones that need the least memory."""
 
 import bisect
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from stagegrad._numbers import MOST_BYTES
+from stagegrad.schedules._cost import Cost
 from stagegrad.schedules._search.chain import Aim, Chain
+from stagegrad.schedules._search.savings import order_savings, useful_costs
 from stagegrad.schedules._stages import Ticks
 from stagegrad.schedules.problem import Problem, members
 from stagegrad.schedules.program import SENDS_KEPT
@@ -51,7 +55,7 @@ class Layout(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """A layer as `Chain` takes it, in ticks and bytes."""
+    """A layer at one grade as `Chain` takes it, in ticks and bytes."""
 
     forward: int
     input_pass: int
@@ -65,36 +69,68 @@ class Layer(NamedTuple):
 
 
 class Cutter:
-    """A problem in the search's units, from which chains of stages are made."""
+    """A problem in the search's units, from which chains of stages are made.
 
-    def __init__(self, problem: Problem, budget: Budget) -> None:
+    The layers have the given `grades`. Without them the chains choose.
+    """
+
+    def __init__(self, problem: Problem, budget: Budget, grades: Sequence[str] | None) -> None:
         self.problem, self.budget, self.ticks = problem, budget, Ticks(problem)
-        ample, unlimited = problem.most_memory(), [_NO_LIMIT] * problem.ranks
+        if grades is None:
+            self._costs = [useful_costs(cost) for cost in problem.layers]
+        else:
+            self._costs = [[replace(c, alternatives=())] for c in problem.choosing(grades).layers]
+        self._savings = order_savings(self._costs)
+        offered = replace(problem, layers=tuple(one for own in self._costs for one in own))
+        quickest = (min(one.time for one in own) for own in self._costs)
+        self.ideal = math.fsum(quickest) * problem.microbatches / problem.ranks
+        self._has_working_memory = offered.has_working_memory
+        ample, unlimited = offered.most_memory(), [_NO_LIMIT] * problem.ranks
         self._limits = [min(limit, ample) for limit in budget.memory or unlimited]
         self._device_limits = budget.device_memory or unlimited
         # The most by which rounding to ticks can move the time of a step.
         self.rounding = self.ticks.seconds(8 * problem.microbatches * len(problem.layers))
         weights = budget.weights or [0] * len(problem.layers)
         self._layers = [
-            Layer(
-                forward=self.ticks.of(cost.forward),
-                input_pass=self.ticks.of(cost.input_pass),
-                weight_pass=self.ticks.of(cost.weight_pass),
-                after_forward=cost.held_after_forward,
-                after_input=cost.held_after_input,
-                resident=problem.resident(cost),
-                weights=own,
-                transient=cost.transient,
-                sent=cost.sent,
-            )
-            for cost, own in zip(problem.layers, weights, strict=True)
+            [self._convert(cost, own) for cost in costs]
+            for costs, own in zip(self._costs, weights, strict=True)
         ]
+
+    @property
+    def chooses(self) -> bool:
+        """Whether any layer's grade is open."""
+        return bool(self._savings)
+
+    def grades(self, chain: Chain) -> tuple[str, ...]:
+        """Return what each layer of a chain recomputes."""
+        pairs = zip(self._costs, chain.taken, strict=True)
+        return tuple(costs[taken].recompute for costs, taken in pairs)
+
+    def _convert(self, cost: Cost, weights: int) -> Layer:
+        return Layer(
+            forward=self.ticks.of(cost.forward),
+            input_pass=self.ticks.of(cost.input_pass),
+            weight_pass=self.ticks.of(cost.weight_pass),
+            after_forward=cost.held_after_forward,
+            after_input=cost.held_after_input,
+            resident=self.problem.resident(cost),
+            weights=weights,
+            transient=cost.transient,
+            sent=cost.sent,
+        )
 
     def allows(self, peaks: Sequence[int], layout: Layout, cut: Sequence[int]) -> bool:
         """Whether these peaks keep to the budget."""
         return self.budget.allows(peaks, members(cut), layout.owners)
 
-    def chain(self, layout: Layout, cut: Sequence[int], *, is_relaxed: bool = False) -> Chain:
+    def chain(
+        self,
+        layout: Layout,
+        cut: Sequence[int],
+        levels: Sequence[int] = (),
+        *,
+        is_relaxed: bool = False,
+    ) -> Chain:
         """Return the stages of a cut, which gives each one's number of layers.
 
         A relaxed chain sets nothing aside for working memory, so its bound holds for any order.
@@ -103,32 +139,52 @@ class Cutter:
         links = [problem.link(*pair) for pair in pairwise(layout.owners)]
         return Chain(
             self._layers,
+            self._savings,
             layout.owners,
             [(ticks.of(latency), ticks.per_byte(bandwidth)) for latency, bandwidth in links],
             cut,
+            levels or [0] * len(cut),
             self._limits,
             self._device_limits,
             problem.microbatches,
             ticks.of(problem.overhead),
-            has_working_memory=problem.has_working_memory and not is_relaxed,
+            has_working_memory=self._has_working_memory and not is_relaxed,
             is_fixed=layout.cut is not None,
         )
 
-    def balanced(self, layout: Layout, aim: Aim, steps: int, seed: int = 0) -> Chain:
+    def balanced(
+        self, layout: Layout, aim: Aim, steps: int, seed: int = 0, tightness: int = 100
+    ) -> Chain:
         """Return a cut that was annealed from one with equal shares."""
         if aim == Aim.LEAN:
-            shares = [one.after_forward + one.resident + one.weights for one in self._layers]
+            shares = [one.after_forward + one.resident + one.weights for *_, one in self._layers]
         else:
-            shares = [one.forward + one.input_pass + one.weight_pass for one in self._layers]
+            shares = [one.forward + one.input_pass + one.weight_pass for one, *_ in self._layers]
         chain = self.chain(layout, layout.cut or _equal_shares(shares, len(layout.owners)))
-        chain.improve(aim, steps, seed)
+        chain.improve(aim, steps, seed, tightness)
         return chain
 
+    def start(self, layout: Layout, trials: int, tightness: int = 100) -> Chain | None:
+        """Return a good cut in which a microbatch fits, if there is any."""
+        chain = self.balanced(layout, Aim.EVEN, trials, 0, tightness)
+        if chain.shortfall > 0:
+            chain = self.leanest(layout)
+            if chain.shortfall <= 0:
+                chain.improve(Aim.EVEN, trials, 0, tightness)
+        return chain if chain.shortfall <= 0 else None
+
     def leanest(self, layout: Layout) -> Chain:
-        """Return the cut whose worst rank lacks the least. It is exact for a line."""
-        count, huge = len(self._layers), np.iinfo(np.int64).max
+        """Return the cut whose worst rank lacks the least. It is exact for a line of set grades."""
+        trials = min(_LEAN_TRIALS, 50 * len(self._layers) ** 2)
         if layout.cut or len(layout.owners) > self.problem.ranks:
-            return self.balanced(layout, Aim.LEAN, min(_LEAN_TRIALS, 50 * count**2))
+            return self.balanced(layout, Aim.LEAN, trials)
+        chain = self._leanest_line(layout)
+        if self.chooses:  # a layer's leanest grade may have the highest peak
+            chain.improve(Aim.LEAN, trials, 0)
+        return chain
+
+    def _leanest_line(self, layout: Layout) -> Chain:
+        count, huge = len(self._layers), np.iinfo(np.int64).max
         is_stage = np.triu(np.ones((count, count), dtype=bool))
         needs, weights = self._needs_of_single_stages(is_stage)
         worst = np.array([-huge] + [huge] * count)  # by the number of layers placed so far
@@ -145,7 +201,8 @@ class Cutter:
 
     def _needs_of_single_stages(self, is_stage: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return what `Chain` finds for a rank with one stage, by its first layer and its last."""
-        table = dict(zip(Layer._fields, np.array(self._layers, dtype=np.int64).T, strict=True))
+        leanest = np.array([grades[-1] for grades in self._layers], dtype=np.int64)
+        table = dict(zip(Layer._fields, leanest.T, strict=True))
 
         def sums(name: str) -> np.ndarray:
             totals: np.ndarray = np.cumsum(table[name])

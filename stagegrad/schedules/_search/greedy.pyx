@@ -12,7 +12,7 @@ order that is to be kept has its peaks checked, and a rank that is over keeps mo
 from libc.stdint cimport INT64_MAX, int64_t, uint64_t
 from libcpp.vector cimport vector
 
-from stagegrad.schedules._search.chain cimport FORWARD, INPUT, WEIGHT, WHOLE, Chain, Stage
+from stagegrad.schedules._search.chain cimport FORWARD, INPUT, WEIGHT, WHOLE, Chain, Choice, Stage
 from stagegrad.schedules._search.peaks cimport Peaks
 from stagegrad.schedules._search.tools cimport (
     MOST_RANKS,
@@ -40,6 +40,7 @@ cdef enum:
 
 # The rules for all stages. Each stage's own adjustments follow them in the same vector.
 cdef enum:
+    RUSH  # how much closer than in a steady flow the microbatches follow each other
     DEPTH  # how much younger a microbatch may be and still go first, by being less far along
     CAP_SLOPE  # a stage's microbatches in flight, to those that would just keep it busy
     CAP_BASE  # further microbatches in flight on every stage
@@ -68,13 +69,14 @@ cdef enum:
 
 # For each shared rule: its lowest value, its first and its highest.
 cdef int[SHARED_RULES][3] RANGES = [
+    [0, 5 * ONE // 8, ONE],
     [0, ONE, 3 * ONE],
     [ONE // 4, 2 * ONE, 3 * ONE],
     [-ONE, 2 * ONE, 3 * ONE],
     [-4 * ONE, 0, 4 * ONE],
     [-ONE, 0, 8 * ONE],
     [ONE, 16 * ONE, 32 * ONE],
-    [0, ONE // 2, 5 * ONE // 4],
+    [0, ONE // 4, 5 * ONE // 4],
     [0, ONE, ONE],
     [ONE // 2, ONE, 7 * ONE // 4],
     [ONE // 2, ONE, 3 * ONE // 2],
@@ -137,6 +139,8 @@ cdef class Greedy:
         self.trace.resize(3 * chain.size * chain.microbatches)
         self.rules = [RANGES[rule][1] for rule in range(SHARED_RULES)]
         self.rules.resize(SHARED_RULES + OWN_RULES * chain.size)
+        if style == PACED:
+            self.rules[RUSH] = 0
         self.reserves.resize(chain.ranks)
         self.peaks = Peaks(chain)
         self.score = self._evaluate(never(), FIRST_TRIES)
@@ -163,9 +167,9 @@ cdef class Greedy:
             self.rules, self.reserves = own, own_reserves
 
     def improve(self, int64_t steps, bint afresh):
-        """Try changes for `steps`. With `afresh`, the first half draw all shared rules anew."""
+        """Try changes for `steps`. With `afresh`, the first half draw shared rules anew."""
         cdef vector[int] kept = self.rules, best = self.rules
-        cdef vector[int] kept_cut = self.chain.counts, best_cut = self.chain.counts
+        cdef vector[Choice] kept_cut = self.chain.choices, best_cut = self.chain.choices
         cdef vector[int64_t] kept_reserves = self.reserves, best_reserves = self.reserves
         cdef int64_t score = self.score, tried, allowed, heat = self.chain.mean_pass // 4
         cdef int64_t stop = self.steps + steps, left
@@ -176,7 +180,8 @@ cdef class Greedy:
                 recut, left = False, (stop - self.steps) * ONE // steps
                 if afresh and 2 * left > ONE:
                     for rule in range(self.style):
-                        self._redraw(rule)
+                        if below(&self.random, 2):
+                            self._redraw(rule)
                     self.reserves.assign(self.chain.ranks, 0)
                 elif below(&self.random, 2) == 0 and self._recut(score):
                     recut = True
@@ -191,15 +196,15 @@ cdef class Greedy:
                 if tried > allowed:
                     self.rules, self.reserves = kept, kept_reserves
                     if recut:
-                        self.chain.counts = kept_cut
+                        self.chain.choices = kept_cut
                         self.chain.refresh()
                     continue
-                score, kept, kept_cut = tried, self.rules, self.chain.counts
+                score, kept, kept_cut = tried, self.rules, self.chain.choices
                 kept_reserves = self.reserves
                 if score < self.score:
                     self.score, self.time = score, self.finish
                     best, best_cut, best_reserves = kept, kept_cut, kept_reserves
-            self.rules, self.chain.counts, self.reserves = best, best_cut, best_reserves
+            self.rules, self.chain.choices, self.reserves = best, best_cut, best_reserves
             self.chain.refresh()
 
     cdef int64_t _evaluate(self, int64_t allowed, int tries) noexcept nogil:
@@ -241,18 +246,18 @@ cdef class Greedy:
 
     cdef bint _recut(self, int64_t score) noexcept nogil:
         # Looks for a nearby cut that its bound does not rule out.
-        cdef vector[int] before = self.chain.counts
+        cdef vector[Choice] before = self.chain.choices
         cdef int _attempt
         for _attempt in range(8):
-            if not self.chain.shift(&self.random):
+            if not self.chain.change(&self.random):
                 continue
             if below(&self.random, 2):
-                self.chain.shift(&self.random)
+                self.chain.change(&self.random)
             self.chain.refresh()
             self.steps += 2 * self.chain.size + self.chain.layers.size() // 8
             if self.chain.bound < min(score, self.time):
                 return True
-            self.chain.counts = before
+            self.chain.choices = before
         self.chain.refresh()
         return False
 
@@ -261,6 +266,8 @@ cdef class Greedy:
         self.rules[rule] = lowest + below(&self.random, highest - lowest + 1)
         if rule == SPLIT and below(&self.random, 2):
             self.rules[rule] = ONE
+        if rule == RUSH and below(&self.random, 4) == 0:
+            self.rules[rule] = 0
 
     cdef void _change(self) noexcept nogil:
         cdef int rule, step, first, last, stage
@@ -286,6 +293,9 @@ cdef class Greedy:
         cdef int* own
         cdef Stage* stage
         cdef Progress* progress
+        # At the most, one follows another by a single pass, as in a step of few microbatches.
+        cdef int64_t passes = 3 * self.chain.size // self.chain.ranks
+        period = 1 + period * ONE // (ONE + rules[RUSH] * rules[RUSH] * (passes - 1) // ONE)
         for index in range(self.chain.size):
             stage, progress = &self.chain.stages[index], &self.progress[index]
             own = rules + SHARED_RULES + OWN_RULES * index

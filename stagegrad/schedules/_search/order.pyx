@@ -19,7 +19,7 @@ replay counts the first, and an order is kept only once its peaks have been chec
 from libc.stdint cimport int64_t, uint64_t
 from libcpp.vector cimport vector
 
-from stagegrad.schedules._search.chain cimport FORWARD, INPUT, WEIGHT, WHOLE, Chain, Stage
+from stagegrad.schedules._search.chain cimport FORWARD, INPUT, WEIGHT, WHOLE, Chain, Choice, Stage
 from stagegrad.schedules._search.peaks cimport Peaks
 from stagegrad.schedules._search.tools cimport (
     MOST_RANKS,
@@ -70,12 +70,12 @@ cdef struct Paths:
 
 
 cdef class Order:
-    """An order of a chain's passes. It keeps the best that it has met. The cut must stay."""
+    """An order of a chain's passes. It keeps the best that it has met. It owns the chain."""
 
     cdef readonly int64_t time  # of the best order
     cdef vector[int] best  # coded passes
     cdef vector[int] present  # coded passes, as of the last check
-    cdef Chain chain
+    cdef readonly Chain chain
     cdef Peaks peaks
     cdef Traffic traffic
     cdef vector[Stage] stages
@@ -134,6 +134,35 @@ cdef class Order:
                 self._sweep(0)
                 if self.latest <= self.time:
                     self._keep()
+
+    def lighten(self):
+        """Give up the savings that the best order can do without, if it is no slower for that."""
+        cdef vector[Choice] kept = self.chain.choices
+        cdef int stage
+        with nogil:
+            # All at once first, and at any price: noise may make recomputing look faster.
+            for stage in range(self.chain.size):
+                self.chain.choices[stage].level = 0
+            self._settle(kept, never())
+            for stage in range(self.chain.size - 1, -1, -1):
+                kept = self.chain.choices
+                while self.chain.save(stage, -1) and self._settle(kept, self.time):
+                    kept = self.chain.choices
+        self.stages, self.room, self.bound = self.chain.stages, self.chain.room, self.chain.bound
+        self._link()
+        self._load(self.best_passes())
+
+    cdef bint _settle(self, vector[Choice]& kept, int64_t allowed) noexcept nogil:
+        # Keeps the chain's new choices if the best order then fits in time, or else goes back.
+        self.chain.refresh()
+        if self.chain.shortfall <= 0:
+            if self.peaks.excess(self.best.data(), self.best.size()) == 0:
+                if self.peaks.time <= allowed:
+                    self.time = self.peaks.time
+                    return True
+        self.chain.choices = kept
+        self.chain.refresh()
+        return False
 
     cdef inline int _row(self, int rank) noexcept nogil:
         return 3 * self.microbatches * self.chain.starts[rank] + rank

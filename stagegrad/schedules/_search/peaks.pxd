@@ -26,6 +26,7 @@ cdef class Peaks:
     cdef Queue queue
     cdef Traffic traffic
     cdef int64_t over[MOST_RANKS]  # by how much each rank's peak exceeded its ceiling
+    cdef int64_t time  # of the step
 
     cdef int64_t excess(self, int* passes, int count) noexcept nogil
     cdef void _offer(self, int rank) noexcept nogil

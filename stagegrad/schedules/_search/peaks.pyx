@@ -33,6 +33,7 @@ cdef class Peaks:
         cdef int64_t total = 0
         cdef int rank, i
         cdef Rank* state
+        self.time = 0
         self.sent.assign(2 * self.chain.size, 0)
         self.used.assign(2 * self.chain.size, 0)
         clear(&self.queue, self.chain.ranks)
@@ -86,7 +87,7 @@ cdef class Peaks:
         cdef int64_t given = (stage - 1).output if index else 0
         cdef bint receives = index > 0 and (stage - 1).sends
         state.next += 1
-        state.clock = end
+        state.clock, self.time = end, max(self.time, end)
         state.held -= state.sends[0]
         state.sends[0] = 0
         state.peak = max(state.peak, state.held + stage.rise[kind])
@@ -103,6 +104,8 @@ cdef class Peaks:
             state.held += given - stage.output
             if receives:
                 self._send(rank, index - 1, INPUT)
+        if not self.chain.has_working_memory:  # no pass has a rise
+            state.peak = max(state.peak, state.held)
         self._offer(rank)
 
     cdef void _send(self, int rank, int cut, int direction) noexcept nogil:

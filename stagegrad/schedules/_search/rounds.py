@@ -2,28 +2,36 @@
 
 Each number of stages first has a search of its own, which nothing else affects. So asking for one
 of them cannot give a faster schedule than leaving it open. The best of each then go on together.
+
+In the same way the layers are first searched as they are given, and only then with their grades
+open. So offering alternatives cannot give a slower schedule than leaving them out.
 """
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from stagegrad.schedules._cost import GRADES
 from stagegrad.schedules._schedule import Schedule
 from stagegrad.schedules._search.baselines import Baselines
-from stagegrad.schedules._search.candidate import Candidate
-from stagegrad.schedules._search.chain import Aim
-from stagegrad.schedules._search.cuts import Cutter, Layout
+from stagegrad.schedules._search.candidate import Candidate, Plan
+from stagegrad.schedules._search.chain import Aim, Chain
+from stagegrad.schedules._search.cuts import Budget, Cutter, Layout
 from stagegrad.schedules._search.greedy import Style
+from stagegrad.schedules._search.savings import least_grade
 from stagegrad.schedules.problem import Problem
 
 # A step is the work of weighing one stage's next pass.
 _STEPS = 150_000_000  # for 8 ranks, in the search of all sizes together
 _SEPARATE_PERCENT = 130  # of that, for the separate searches between them
+_GRADED_PERCENT = 65  # of both, for the search with the grades open
+_SKETCH_PERCENT = 15
+_TIGHTNESS = (50, 64, 45, 72, 57)  # for the first cuts, and then in turn. See `Chain.improve`.
 _NAMED_STEPS = 700  # for each pass of one of torch's orders
 _CUT_TRIALS = 10_000
 _BORROWED_RULES = 6
-_TIE = 1e-13  # times this close are equal, and then fewer stages win
+_TIE = 1e-13  # times this close are equal, and then less recomputation wins, then fewer stages
 
 
 class _Round(NamedTuple):
@@ -49,30 +57,68 @@ _JOINT_ROUNDS = (
     _Round(tuning=10, annealing=9, survivors=1, recut=0),
     _Round(tuning=0, annealing=12, survivors=1, recut=0),
 )
+_SKETCH_ROUNDS = (
+    _Round(tuning=40, annealing=5, survivors=4, recut=0),
+    _Round(tuning=25, annealing=10, survivors=1, recut=0),
+    _Round(tuning=10, annealing=10, survivors=1, recut=0),
+)
 
 
-def search(cutter: Cutter, layouts: Sequence[Layout], sizes: int) -> Schedule | None:
+def cutters_for(problem: Problem, budget: Budget, grades: Sequence[str] | None) -> list[Cutter]:
+    """Return one for each search: of the grades that are set, and then of open ones."""
+    if grades is not None:
+        return [Cutter(problem, budget, grades)]
+    fixed = dict.fromkeys([tuple(map(least_grade, problem.layers)), problem.grades])
+    cutters = [Cutter(problem, budget, one) for one in fixed]
+    if budget.memory is None and budget.device_memory is None:
+        return cutters
+    free = Cutter(problem, budget, None)
+    return [*cutters, free] if free.chooses else cutters
+
+
+def search(cutters: Sequence[Cutter], layouts: Sequence[Layout], sizes: int) -> Schedule | None:
     """Return the fastest schedule that fits. `sizes` is how many numbers of stages are possible."""
-    problem, best, finalists = cutter.problem, None, []
-    steps = _steps_for(problem)
+    found = [one for cutter in cutters for one in _search(cutter, cutters[0], layouts, sizes)]
+    close = _best_time(found) + 2 * cutters[0].rounding
+    schedules = [
+        one.schedule() if isinstance(one, Plan) else one for one in found if one.time <= close
+    ]
+    tied = [one for one in schedules if one.time * (1 - _TIE) <= _best_time(schedules)]
+    return min(tied, key=lambda one: sum(map(GRADES.index, one.recompute)), default=None)
+
+
+def sketch(cutter: Cutter, layouts: Sequence[Layout]) -> float:
+    """Return the time of the fastest schedule that a short search finds, or infinity."""
+    steps = _steps_for(cutter.problem) * _SKETCH_PERCENT // 100
+    short = _Search(cutter, layouts, steps, first_seed=1)
+    short.enter_layouts(styles=[Style.EAGER])
+    return _best_time(short.run(_SKETCH_ROUNDS, to_beat=0))
+
+
+def _search(
+    cutter: Cutter, plain: Cutter, layouts: Sequence[Layout], sizes: int
+) -> list[Plan | Schedule]:
+    problem, finalists = cutter.problem, []
+    found: list[Plan | Schedule] = []
+    steps = _steps_for(problem) * (_GRADED_PERCENT if cutter.chooses else 100) // 100
     share = min(steps, steps * _SEPARATE_PERCENT // (100 * sizes))
     groups = [list(same) for _, same in itertools.groupby(layouts, lambda one: len(one.owners))]
     for group in groups:
         passes = 2 * len(group[0].owners) * problem.microbatches / problem.ranks
-        if problem.ideal + passes * problem.overhead < _to_beat(best):
+        if cutter.ideal + passes * problem.overhead < _best_time(found) + cutter.rounding:
             separate = _Search(cutter, group, share, first_seed=1)
-            separate.enter_layouts()
-            best = separate.run(_SEPARATE_ROUNDS, _to_beat(best)) or best
+            separate.enter_layouts(plain if cutter.chooses else None)
+            found += separate.run(_SEPARATE_ROUNDS, _best_time(found))
             finalists += separate.candidates
     if len(groups) > 1 and finalists:
         joint = _Search(cutter, layouts, steps, first_seed=1000)
         joint.candidates = finalists
-        best = joint.run(_JOINT_ROUNDS, _to_beat(best)) or best
-    return best
+        found += joint.run(_JOINT_ROUNDS, _best_time(found))
+    return found
 
 
-def _to_beat(best: Schedule | None) -> float:
-    return best.time * (1 - _TIE) if best else math.inf
+def _best_time(found: Iterable[Plan | Schedule]) -> float:
+    return min((one.time for one in found), default=math.inf)
 
 
 class _Search:
@@ -86,29 +132,36 @@ class _Search:
         layers = len(cutter.problem.layers)
         self._trials = min(_CUT_TRIALS, 20 * layers**2, _CUT_TRIALS * 256 // layers)
         self._seeds = itertools.count(first_seed)
-        self._entered: set[tuple[Layout, tuple[int, ...]]] = set()
+        self._tightness = itertools.cycle(_TIGHTNESS[::-1] if cutter.chooses else [100])
+        self._entered: set[tuple[Layout, tuple[int, ...], tuple[int, ...]]] = set()
         self.candidates: list[Candidate] = []
 
-    def enter_layouts(self) -> None:
-        """Start with a cut of each layout that has one that fits, in every style."""
-        for layout in self._layouts:
-            chain = self._cutter.balanced(layout, Aim.EVEN, self._trials)
-            if chain.shortfall > 0:
-                chain = self._cutter.leanest(layout)
-                if chain.shortfall <= 0:
-                    chain.improve(Aim.EVEN, self._trials, 0)
-            if chain.shortfall <= 0:
-                self.candidates += [self._enter(layout, chain.cut, style) for style in Style]
+    def enter_layouts(
+        self, searched: Cutter | None = None, styles: Iterable[Style] = Style
+    ) -> None:
+        """Start with a cut of each layout that has one that fits, in every style.
 
-    def run(self, rounds: Sequence[_Round], to_beat: float) -> Schedule | None:
-        """Return the fastest schedule that fits, or None if it does not beat the time."""
-        cutter, baselines, found = self._cutter, self._baselines, None
+        One that recomputes nothing is left out if the `searched` cutter had its like.
+        """
+        cutter = self._cutter
+        for layout in self._layouts:
+            chain = cutter.start(layout, self._trials, _TIGHTNESS[0] if cutter.chooses else 100)
+            if chain is None:
+                continue
+            if searched and not any(chain.taken) and searched.start(layout, self._trials):
+                continue
+            self.candidates += [self._enter(layout, chain, style) for style in styles]
+
+    def run(self, rounds: Sequence[_Round], to_beat: float) -> list[Plan | Schedule]:
+        """Return the fastest that fit. Those of torch's that cannot beat the time are left out."""
+        cutter, baselines = self._cutter, self._baselines
+        to_beat += cutter.rounding
         if not self.candidates:  # a chain sets aside a little more than some orders need
-            for layout in self._layouts:
+            for layout in () if cutter.chooses else self._layouts:
                 baselines.try_even_cuts(layout, to_beat)
-            return baselines.best
+            return [baselines.best] if baselines.best else []
         for number, round_ in enumerate(rounds):
-            if round_.tries_baselines:
+            if round_.tries_baselines and not cutter.chooses:
                 self._try_baselines()
             percent_left = sum(later.tuning + later.annealing for later in rounds[number:])
             best = self._play(round_, max(0, self._steps_left) // percent_left)
@@ -117,15 +170,10 @@ class _Search:
             del self.candidates[round_.survivors :]
             for parent in self.candidates[: round_.recut]:
                 self.candidates += self._recut(parent)
-        winner = self.candidates[0]
-        winner.loosen()
-        if not winner.fits or cutter.ticks.seconds(winner.time) < to_beat + cutter.rounding:
-            found = winner.schedule()
-            assert cutter.allows(found.memory, winner.layout, winner.cut), "the search miscounted"
-        baselines.try_cut(winner.layout, winner.cut, min(to_beat, _to_beat(found)))
-        if baselines.best and baselines.best.time < _to_beat(found):
-            found = baselines.best
-        return found if found and found.time < to_beat else None
+        plan = self.candidates[0].finish()
+        if not cutter.chooses:
+            baselines.try_cut(plan.layout, plan.cut, min(to_beat, plan.time + cutter.rounding))
+        return [plan, baselines.best] if baselines.best else [plan]
 
     def _try_baselines(self) -> None:
         cutter, baselines = self._cutter, self._baselines
@@ -135,14 +183,17 @@ class _Search:
         self._steps_left -= min(_NAMED_STEPS * baselines.passes, self._steps_left * 3 // 4)
         if (best := baselines.best) is not None:
             layout = next(one for one in self._layouts if one.owners == best.placement)
-            cut = tuple(map(len, best.stages))
-            if cutter.chain(layout, cut).shortfall <= 0:
-                self.candidates.append(self._enter(layout, cut, Style.WAVES))
+            chain = cutter.chain(layout, tuple(map(len, best.stages)))
+            if chain.shortfall <= 0:
+                self.candidates.append(self._enter(layout, chain, Style.WAVES))
                 self.candidates[-1].start_from(best.passes)
 
-    def _enter(self, layout: Layout, cut: tuple[int, ...], style: Style) -> Candidate:
-        self._entered.add((layout, cut))
-        candidate = Candidate(self._cutter, layout, cut, style, next(self._seeds))
+    def _has(self, layout: Layout, chain: Chain) -> bool:
+        return (layout, chain.cut, chain.taken) in self._entered
+
+    def _enter(self, layout: Layout, chain: Chain, style: Style) -> Candidate:
+        self._entered.add((layout, chain.cut, chain.taken))
+        candidate = Candidate(self._cutter, layout, chain, style, next(self._seeds))
         self._steps_left -= candidate.steps
         return candidate
 
@@ -167,9 +218,11 @@ class _Search:
 
     def _recut(self, parent: Candidate) -> Iterator[Candidate]:
         for aim, trials in (Aim.EVEN, 0), (Aim.FAST, self._trials), (Aim.EVEN, self._trials):
-            chain = self._cutter.balanced(parent.layout, aim, trials, next(self._seeds))
-            if chain.bound < parent.time and (parent.layout, chain.cut) not in self._entered:
-                yield self._enter(parent.layout, chain.cut, parent.style)
+            seed = next(self._seeds)
+            tightness = next(self._tightness)
+            chain = self._cutter.balanced(parent.layout, aim, trials, seed, tightness)
+            if chain.bound < parent.time and not self._has(parent.layout, chain):
+                yield self._enter(parent.layout, chain, parent.style)
 
 
 def _steps_for(problem: Problem) -> int:
