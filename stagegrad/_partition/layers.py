@@ -14,7 +14,7 @@ from stagegrad._partition.parts import Part
 from stagegrad._partition.plan import Plan
 from stagegrad._partition.planning import Planner
 from stagegrad._partition.sandbox import check_can_stand_in
-from stagegrad._partition.skeleton import Copies, Skeleton, hollow
+from stagegrad._partition.skeleton import Copies, Skeleton, hollow, joined, own_tensors
 from stagegrad._partition.spread.head import Head, heads_of, named_modules
 from stagegrad._partition.spread.logits import SpreadError
 from stagegrad._partition.trial import Trial, TrialRun
@@ -112,6 +112,23 @@ class Layers:
     def replayed(self) -> frozenset[str]:
         """The modules whose Python or hooks the current step replays."""
         return self._plan.open | self._plan.hooked
+
+    def modules(self) -> dict[str, nn.Module]:
+        """Return the modules that are cut, under all their names. Only until `settle`."""
+        return {name: self._originals[path] for name, path in self._skeleton.first.items()}
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return their parameters and buffers in the same way."""
+        return {
+            joined(name, key): table[key]
+            for name, module in self.modules().items()
+            for table, key in own_tensors(module)
+        }
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether the output layer is."""
+        return bool(self._skeleton.slices)
 
     def users_of(self, name: str) -> Collection[int]:
         """Return the layers that need the model's parameter or buffer of this name."""
@@ -234,5 +251,5 @@ class Layers:
         options = [name for name, on in task.kwargs.items() if on is not None and on is not False]
         options += [f"config.{name}" for name, value in settings.items() if value is True]
         options += [*map(str, range(len(task.args))), *["the loss"] * has_loss]
-        options += ["whole logits"] * (task.wants_logits and bool(self._skeleton.slices))
+        options += ["whole logits"] * (task.wants_logits and self.is_spread)
         return _Kind(root.training, frozenset(options))

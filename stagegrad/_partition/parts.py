@@ -111,7 +111,7 @@ class Part:
     def recomputation(self, grades: Sequence[str]) -> Recomputation:
         """Return what has the stage's blocks recompute, given a grade for each layer."""
         plan = self._plan()
-        numbered = ((layer, path) for (path, _), layer in plan.numbers.items())
+        numbered = ((n, path) for (path, _), n in plan.numbers.items() if path not in plan.slices)
         blocks = enumerate(plan.members) if plan.members else numbered
         modules = self.copies.modules
         return Recomputation({modules[path]: grades[n] for n, path in blocks if n in self.layers})

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from stagegrad._numbers import to_amount
+from stagegrad._partition.spread.head import slices_for
 from stagegrad.pipelining._planning.arguments import Settings, refuse_differences
 from stagegrad.pipelining._planning.planner import Planner
 from stagegrad.pipelining._runtime.devices import find_peers
@@ -53,6 +54,8 @@ class Pipeline(Weights):
             state and the step. On an accelerator it is by default most of what is free.
         optimizer_copies: The size of the optimizer's state, as a multiple of the trained weights'.
         recompute: Whether layers may recompute activations, where that is faster within a limit.
+        spread_output: Whether the output layer and its cross-entropy are cut into slices of the
+            vocabulary, about one a rank. Its weight then needs an elementwise optimizer.
         kwargs: The example's keyword inputs, such as `attention_mask`.
         cut_at: The names of the modules to cut before, for a model that has no list of blocks.
         group: The pipeline's ranks. By default all of them, or this process alone.
@@ -76,6 +79,7 @@ class Pipeline(Weights):
         device_memory: Limit = None,
         optimizer_copies: float = 2,
         recompute: bool = True,
+        spread_output: bool = False,
         kwargs: Mapping[str, Any] | None = None,
         cut_at: Iterable[str] | None = None,
         group: dist.ProcessGroup | None = None,
@@ -93,12 +97,13 @@ class Pipeline(Weights):
         has_replicas = wrap is not None and schedule is None and dist.is_initialized()
         everyone = Peers(None, peers.device) if has_replicas else peers
         given: Any = loss_fn, count, microbatches, memory, device_memory, optimizer_copies, cut_at
-        given += recompute, fuse, wrap, schedule
+        given += recompute, spread_output, fuse, wrap, schedule
         settings = _agreed(Settings(*given), model, batch, peers, everyone)
 
         with everyone.together():
             options: dict[str, Any] = {"loss_fn": loss_fn, "count": count, "cut_at": cut_at}
             options["planned"] = schedule and schedule.stages[-1][-1] + 1
+            options["slices"] = slices_for(peers.size) if settings.spread_output else 0
             studied, example = study(
                 model, batch, peers.device, microbatches=settings.microbatches, **options
             )
@@ -199,6 +204,8 @@ class Pipeline(Weights):
         def check() -> bool:
             if call == "step" and not torch.is_grad_enabled():
                 raise RuntimeError("step() needs gradients. Call evaluate() under torch.no_grad().")
+            if call == "step" and self._local.slices is not None:
+                self._local.slices.check_gradients()
             return self._check_loaded()
 
         if (model := self._model()) is not None:
@@ -237,5 +244,5 @@ def _check_layers(count: int, settings: Settings, ranks: int) -> None:
     if settings.schedule and (planned := settings.schedule.stages[-1][-1] + 1) != count:
         raise ValueError(
             f"The schedule is for {planned} layers, and the model has {count}. A language model "
-            "has two more than its blocks."
+            f"has two more than its blocks, and spread_output=True adds {slices_for(ranks) - 1}."
         )

@@ -49,14 +49,21 @@ class Head(nn.Module):
         self.names = [f"slice_{number}" for number in range(count)]
         for name, ends in zip(self.names, itertools.pairwise([*starts, width]), strict=True):
             self.add_module(name, Slice(self.in_features, range(*ends)))
-        for key in ("weight", "bias"):
-            form = None
-            if (tensor := getattr(whole, key)) is not None:
-                for one in self.slices():
-                    setattr(one, key, rows_of(tensor, one.rows))
-                # Models ask for its dtype.
-                form = _Whole.make(f"{path}.{key}", tensor.shape, tensor.dtype, device)
-            vars(self)[key] = form
+        self._forms = {}
+        for key, tensor in whole.named_parameters():
+            self._forms[key] = f"{path}.{key}", tensor.shape, tensor.dtype, device
+            for one in self.slices():
+                setattr(one, key, rows_of(tensor, one.rows))
+
+    @property
+    def weight(self) -> Tensor:
+        """Has only the whole weight's form, since models ask for its dtype."""
+        return _Whole.make(*self._forms["weight"])
+
+    @property
+    def bias(self) -> Tensor | None:
+        """The same for the bias."""
+        return _Whole.make(*self._forms["bias"]) if "bias" in self._forms else None
 
     def slices(self) -> list[Any]:
         """Return them, in order."""

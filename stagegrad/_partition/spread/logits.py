@@ -37,7 +37,7 @@ class Logits:
         shape = hidden.shape[:-1]
         # The hidden state's row at each place. The vocabulary is dimension `_dim`, of size 1 here.
         self._tokens = torch.arange(shape.numel(), device=self.device).view(*shape, 1)
-        self._dim, self._is_in_order = len(shape), True
+        self._dim = len(shape)
         cast = None if hidden.dtype == torch.float64 else autocast_dtype(self.device.type)
         self.dtype = self._first_dtype = cast or hidden.dtype
         self._recipe = Recipe(cast, (), torch.promote_types(self.dtype, torch.float32))
@@ -151,7 +151,7 @@ class Logits:
 
         marked = torch.empty([1 + (dim == self._dim) for dim in range(self._tokens.dim())])
         dim = permuted(marked).shape.index(2)
-        return self._view(_tokens=permuted(self._tokens), _dim=dim, _is_in_order=False)
+        return self._view(_tokens=permuted(self._tokens), _dim=dim)
 
     def _indexed(self, name: str, index: Any) -> "Logits | None":
         items = list(index) if isinstance(index, tuple) else [index]
@@ -168,7 +168,7 @@ class Logits:
         tokens = self._tokens[index]
         dim = tokens.dim() - 1 - sum(type(one) is not int for one in items)
         is_kept = tokens.shape[dim] == 1
-        return self._view(_tokens=tokens, _dim=dim, _is_in_order=False) if is_kept else None
+        return self._view(_tokens=tokens, _dim=dim) if is_kept else None
 
     def _log_softmax(
         self, name: str, dim: int | None = None, dtype: Any = None, **_: Any
@@ -195,13 +195,11 @@ class Logits:
         self._check_loss(target, weight, label_smoothing, old)
         labels, smoothing = target.reshape(-1).long(), label_smoothing
         recipe = self._recipe._replace(on_label=1 - smoothing, on_all=smoothing / self._width)
-        hidden, totals = self._hidden, None
-        tokens = None if self._is_in_order else self._tokens.reshape(-1)
+        first, *others = self._slices
         with torch.set_grad_enabled(self._has_grad and torch.is_grad_enabled()):
-            for one in self._slices:
-                hidden, totals = one(hidden, totals, recipe, labels, tokens)
-                tokens = None
-        assert totals is not None
+            hidden, totals = first(self._hidden, None, recipe, labels, self._tokens.reshape(-1))
+            for one in others:
+                hidden, totals = one(hidden, totals, recipe, labels)
         losses = _reduced(totals, labels, self._width, weight, ignore_index, reduction)
         losses = losses.view(target.shape) if reduction == "none" else losses
         return losses if autocast_dtype(self.device.type) else losses.to(self.dtype)

@@ -48,20 +48,19 @@ class Slice(nn.Linear):
 
         The totals are a complex number for each token: the log-sum-exp so far, and the label's
         logit. Mixed-precision wrappers cast every real input, which would round them away.
-        Without a recipe they are the slices' logits. `tokens` picks rows of the hidden state.
+        Without a recipe they are the slices' logits. The first picks the hidden `tokens`.
         """
         if recipe is None:
             return hidden, (*totals, F.linear(hidden, self.weight, self.bias))
-        if totals is None:
-            hidden = hidden.reshape(-1, self.in_features)
-            hidden = hidden if tokens is None else hidden.index_select(0, tokens)
+        if tokens is not None:
+            hidden = hidden.reshape(-1, self.in_features).index_select(0, tokens)
         with _autocast(hidden.device.type, recipe.autocast):
             logits = F.linear(hidden, self.weight, self.bias)
         with _autocast(hidden.device.type, None):
             log_sum, picked = _Totals.apply(logits, labels - self.first_index, recipe)  # type: ignore[no-untyped-call]
             if totals is not None:
                 log_sum, picked = torch.logaddexp(totals.real, log_sum), totals.imag + picked
-            return hidden, torch.view_as_complex(torch.stack((log_sum, picked), 1))
+            return hidden, torch.complex(log_sum, picked)
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:

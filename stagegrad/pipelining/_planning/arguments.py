@@ -26,6 +26,7 @@ class Settings:
     optimizer_copies: float
     cut_at: Any
     recompute: bool
+    spread_output: bool
     fuse: bool
     wrap: Callable[[nn.Module], nn.Module] | None
     schedule: Schedule | None
@@ -60,6 +61,7 @@ class Settings:
             device_memory=to_limits(self.device_memory, "device_memory", ranks),
             optimizer_copies=to_amount(self.optimizer_copies, "optimizer_copies", 1000),
             recompute=to_flag(self.recompute, "recompute"),
+            spread_output=to_flag(self.spread_output, "spread_output"),
             fuse=to_flag(self.fuse, "fuse"),
         )
 

@@ -65,7 +65,7 @@ class Planner:
             link = measure_link(peers, max(cost.sent for cost in self._costs))
         self._link = everyone.gather(link)[0]
         # How much of the weights a wrapper keeps on each replica shows only once it has run.
-        resident, tied = self._weight_bytes(model)
+        resident, tied = self._weight_bytes()
         limits = self._limits(reserved, [size // self._replicas for size in resident])
         if settings.schedule is not None:
             return checked(settings.schedule, self._costs, limits)
@@ -136,12 +136,11 @@ class Planner:
             return checked(schedule, costs, limits)
         return refit(schedule, costs, self._link, limits)
 
-    def _weight_bytes(self, model: nn.Module) -> tuple[list[int], int]:
+    def _weight_bytes(self) -> tuple[list[int], int]:
         """Return each layer's resident bytes, and the trained ones that the two ends share."""
         users: dict[torch.Tensor, set[int]] = {}
-        for named in (model.named_parameters, model.named_buffers):
-            for name, tensor in named(remove_duplicate=False):
-                users.setdefault(tensor, set()).update(self._layers.users_of(name))
+        for name, tensor in self._layers.tensors().items():
+            users.setdefault(tensor, set()).update(self._layers.users_of(name))
         resident, tied = [0] * self._layers.count, 0
         for tensor, layers in users.items():
             for layer in layers:

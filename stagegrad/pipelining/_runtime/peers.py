@@ -2,7 +2,7 @@
 
 import builtins
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -23,6 +23,22 @@ class Failure(NamedTuple):
 
     def __str__(self) -> str:
         return f"Rank {self.rank} failed with {self.kind}: {self.message}"
+
+    def error(self) -> Exception:
+        """Return it in the same class where that is a plain one, so that the ranks catch it alike."""
+        kind: type[Exception] = getattr(builtins, self.kind, RuntimeError)
+        is_plain = issubclass(kind, OSError) or kind in (ValueError, TypeError)
+        return (kind if is_plain else RuntimeError)(str(self))
+
+
+@contextlib.contextmanager
+def raising_together(agree: Callable[[Exception | None], object]) -> Iterator[None]:
+    """Give `agree`, which raises any rank's error on every rank, the block's error or None."""
+    try:
+        yield
+    except Exception as error:
+        agree(error)
+    agree(None)
 
 
 class Peers:
@@ -109,18 +125,12 @@ class Peers:
         if error is not None:
             raise error
         if failure:
-            is_plain = failure.kind in ("ValueError", "TypeError")
-            raise (getattr(builtins, failure.kind) if is_plain else RuntimeError)(str(failure))
+            raise failure.error()
         return rows
 
-    @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self) -> contextlib.AbstractContextManager[None]:
         """Raise on every rank if the block, which must not communicate, raises on any."""
-        try:
-            yield
-        except Exception as error:
-            self.agree(error)
-        self.agree(None)
+        return raising_together(self.agree)
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

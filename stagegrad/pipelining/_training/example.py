@@ -40,6 +40,7 @@ def study(
     microbatches: int,
     cut_at: Any,
     planned: int | None,
+    slices: int,
 ) -> tuple[Model, Example]:
     """Return what the first reading of the example gives under which the model runs.
 
@@ -61,7 +62,7 @@ def study(
     def attempt(divider: Divider) -> tuple[Model, Example]:
         parts, _ = divider.split(batch)
         largest = max(parts, key=Batch.size)
-        layers = cut_model(model, task_of(largest), device, cut_at, planned)
+        layers = cut_model(model, task_of(largest), device, cut_at, planned, slices)
         weighing = Weighing(
             layers,
             list(map(task_of, parts)),

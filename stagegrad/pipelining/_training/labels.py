@@ -65,15 +65,19 @@ class Counter(TorchFunctionMode):
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if _is_mean_entropy(function, kwargs) and not torch.compiler.is_compiling():
-            number, self.taken = self.taken, self.taken + 1
-            self.counts[number] = _count_of(args, kwargs)
+            number = self.taken
             factor = self._factors[number] if number < len(self._factors) else None
-            if factor == 0:  # it has no labels, and its mean would be NaN
-                summed = {k: v for k, v in kwargs.items() if k not in ("size_average", "reduce")}
-                return function(*args, **summed | {"reduction": "sum"})
-            if factor is not None:
-                return function(*args, **kwargs) * factor
+            result = _weighed(function, args, kwargs, factor)  # a stage may end in a spread one
+            self.counts[number], self.taken = _count_of(args, kwargs), number + 1
+            return result
         return function(*args, **kwargs)
+
+
+def _weighed(function: Any, args: Any, kwargs: dict[str, Any], factor: float | None) -> Any:
+    if factor == 0:  # it has no labels, and its mean would be NaN
+        summed = {k: v for k, v in kwargs.items() if k not in ("size_average", "reduce")}
+        return function(*args, **summed | {"reduction": "sum"})
+    return function(*args, **kwargs) if factor is None else function(*args, **kwargs) * factor
 
 
 class _Slot(NamedTuple):

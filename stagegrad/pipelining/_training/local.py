@@ -9,9 +9,12 @@ from torch import Tensor, nn
 from stagegrad._partition.layers import Layers
 from stagegrad._partition.parts import Part
 from stagegrad._partition.skeleton import joined, own_tensors
+from stagegrad._partition.spread.slices import Slice
 from stagegrad._torch.modules import child_table, tensor_tables, unsaved_buffers
 from stagegrad.pipelining._runtime.peers import Peers
 from stagegrad.pipelining._training.materializing import Inventory, materialize
+from stagegrad.pipelining._training.slice_ties import Copy, SliceTies, SpreadTie
+from stagegrad.pipelining._training.slices import Piece, Slices, pieces_of, put_back
 from stagegrad.pipelining._training.ties import Tie, Ties
 from stagegrad.schedules import Schedule
 
@@ -24,14 +27,16 @@ class LocalModel(NamedTuple):
     state: nn.Module  # has the same tensors, where the model has them
     ties: Ties
     inventory: Inventory
+    slices: Slices | None  # of a spread output layer
 
 
-def weights_by_name(model: nn.Module) -> list[list[str]]:
-    """Return all the names of each parameter. `named_parameters()` gives the first."""
-    names: dict[Tensor, list[str]] = {}
-    for name, weight in model.named_parameters(remove_duplicate=False):
-        names.setdefault(weight, []).append(name)
-    return list(names.values())
+def _by_tensor(tensors: Mapping[str, Tensor]) -> tuple[list[list[str]], list[str]]:
+    """Return all the names of each parameter, and the buffers' names."""
+    weights: dict[Tensor, list[str]] = {}
+    for name, tensor in tensors.items():
+        if isinstance(tensor, nn.Parameter):
+            weights.setdefault(tensor, []).append(name)
+    return list(weights.values()), [name for name, one in tensors.items() if one not in weights]
 
 
 def take_local_model(
@@ -53,15 +58,27 @@ def take_local_model(
         users = (layer for name in names for layer in layers.users_of(name))
         return sorted({schedule.placement[stage_of[layer]] for layer in users})
 
-    weights = weights_by_name(model)
-    buffers = [name for name, _ in model.named_buffers(remove_duplicate=False)]
+    def has(*names: str) -> bool:
+        return peers.rank in ranks_of(*names)
+
+    weights, buffers = _by_tensor(layers.tensors())
+    pieces, slices = [], None
     with peers.together():
         _check_outside(layers, wrap, peers)
-        inventory = materialize(
-            model, layers, lambda name: peers.rank in ranks_of(name), peers.device
-        )
+        if (head := layers.head) is None:
+            inventory = materialize(model, layers, has, peers.device)
+        else:
+            names, before = layers.tensors().keys(), dict(model.named_parameters(remove_duplicate=False))
+            pieces = pieces_of(model, head, ranks_of, names)
+            slices = made = Slices(head, pieces, peers.rank)
+
+            def is_needed(name: str) -> bool:
+                return has(name) if name in names else made.needs(before[name])
+
+            inventory = materialize(model, layers, is_needed, peers.device)
+            put_back(model, before, slices.cut(head, has, peers.device))
         parts = _parts(layers, own, shares_weights=wrap is None)
-        structure = _Structure(model, layers, parts.values())
+        structure = _Structure(layers, parts.values())
     with peers.together():
         modules = {stage: _wrapped(part, wrap) for stage, part in parts.items()}
     layers.settle()
@@ -80,7 +97,22 @@ def take_local_model(
                 ties.append(Tie(names[0], ranks, found[0], found[1:]))
     for number, tensor in enumerate(layers.outside if peers.size > 1 else ()):
         ties.append(Tie(f"The loss's own weight {number}", list(range(peers.size)), tensor, []))
-    return LocalModel(parts, modules, structure.holding(tensors), Ties(ties, peers), inventory)
+    spread = _spread_ties(pieces, tensors, ranks_of)
+    if slices is not None:
+        slices.take(tensors)
+    kept = SliceTies(ties, spread, peers) if spread else Ties(ties, peers)
+    return LocalModel(parts, modules, structure.holding(tensors), kept, inventory, slices)
+
+
+def _spread_ties(
+    pieces: list[Piece], tensors: Mapping[str, Tensor], ranks_of: Callable[..., list[int]]
+) -> list[SpreadTie]:
+    found: dict[str, SpreadTie] = {}
+    for piece in (piece for piece in pieces if piece.tied):
+        name, rank = piece.tied[0], ranks_of(*piece.tied)[0]
+        tie = found.setdefault(name, SpreadTie(name, rank, tensors.get(name), []))
+        tie.copies.append(Copy(piece.rows, piece.rank, tensors.get(piece.name)))
+    return list(found.values())
 
 
 def _check_outside(layers: Layers, wrap: object, peers: Peers) -> None:
@@ -129,9 +161,9 @@ def _wrapped(part: Part, wrap: Callable[[nn.Module], nn.Module] | None) -> nn.Mo
 class _Structure:
     """Where a model has its modules and tensors, noted before any wrapper has changed that."""
 
-    def __init__(self, model: nn.Module, layers: Layers, parts: Collection[Part]) -> None:
+    def __init__(self, layers: Layers, parts: Collection[Part]) -> None:
         self._layers, self._parts = layers, parts
-        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._modules = layers.modules()
         self._children = {
             path: [key for key, child in child_table(module).items() if child is not None]
             for path, module in self._modules.items()
@@ -153,6 +185,8 @@ class _Structure:
         children = {key: self._part(joined(path, key), tensors) for key in self._children[path]}
         slots = [(table, key, tensors.get(joined(path, key))) for table, key in own_tensors(module)]
         is_same = all(table[key] is one for table, key, one in slots if one is not None)
+        if isinstance(module, Slice):  # one of a tied weight that the rank has whole is not shown
+            is_same &= all(one is not None for *_, one in slots)
         if module in self._own and is_same and all(same for _, same in children.values()):
             return module, True
         held = {key: one for _, key, one in slots if one is not None}

@@ -105,6 +105,8 @@ class Steps:
             parts, rows = model.divider.split(placed)
             inputs = InputGradients(parts)
             tasks = [model.caller.task(one, model.caller.loss_of) for one in inputs.microbatches]
+            if not has_loss:
+                tasks = [task._replace(wants_logits=True) for task in tasks]
             output = tasks[0]._replace(finish=lambda output, _: model.caller.result_of(output))
             model.layers.refresh(tasks[0] if has_loss else output, has_loss)
             if peers.device.type != "cpu":
@@ -176,6 +178,8 @@ class Steps:
         def conclude() -> list[Number]:
             if trains:
                 self._local.ties.after_step()
+                if self._local.slices is not None:
+                    self._local.slices.note_gradients(self._weights)
                 start.inputs.add_up(peers)
             overflow = overflow_of(self._weights) if trains and peers.size > 1 else 0.0
             mismatch = weighing.mismatch(

@@ -48,26 +48,14 @@ class Ties:
     def figures(self) -> list[Number]:
         """Return what the ranks compare before a step: a checksum of each copy that is trained."""
         weights = (self._ties[name].weight if name in self._ties else None for name in self._names)
-        return [
-            _ABSENT if weight is None else _checksum(weight) if weight.requires_grad else _FROZEN
-            for weight in weights
-        ]
+        return list(map(figure_of, weights))
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def before_step(self, figures: Sequence[Sequence[float]], trains: bool) -> None:
         """Undo what optimizers did differently, and leave earlier gradients on one copy only."""
-        stale = []
-        for name, column in zip(self._names, zip(*figures, strict=True), strict=True):
-            found = set(column) - {_ABSENT}
-            if _FROZEN in found and len(found) > 1:
-                raise ValueError(
-                    f"{name} is one weight on several ranks, and only some of them have frozen it. "
-                    "Set its requires_grad alike on every rank."
-                )
-            if len(found) > 1 or (name in self._unalike and _FROZEN not in found):
-                stale.append(name)
-        self._synchronize(stale)
+        columns = zip(self._names, zip(*figures, strict=True), strict=True)
+        self._synchronize([k for k, column in columns if is_stale(k, column, k in self._unalike)])
         for tie in self._own():
             for shadow in tie.shadows:
                 self._assign(tie, shadow, self._values(tie, tie.weight))
@@ -82,11 +70,11 @@ class Ties:
         for tie in self._own():
             if not tie.weight.requires_grad:
                 continue
-            tie.weight.grad = gradient = _dense_gradient(tie.weight)
+            tie.weight.grad = gradient = dense_gradient(tie.weight)
             total = self._values(tie, gradient)
             for shadow in tie.shadows:
                 if shadow.grad is not None:
-                    total += self._values(tie, _dense_gradient(shadow))
+                    total += self._values(tie, dense_gradient(shadow))
                 shadow.grad = None
             if self._peers.rank == tie.ranks[0]:
                 for rank in tie.ranks[1:]:
@@ -105,12 +93,18 @@ class Ties:
                 self._assign(tie, tie.weight, self._shared(tie, self._values(tie, tie.weight)))
 
     def _values(self, tie: Tie, tensor: Tensor) -> Tensor:
-        if tie.name in self._unalike and isinstance(tensor, DTensor):
-            return tensor.to(self._peers.device).full_tensor()  # type: ignore[attr-defined,no-any-return]
-        return local_part(tensor)
+        return self._whole(tensor) if tie.name in self._unalike else local_part(tensor)
 
     def _assign(self, tie: Tie, tensor: Tensor, values: Tensor) -> None:
-        if tie.name in self._unalike and isinstance(tensor, DTensor):
+        self._fill(tensor if tie.name in self._unalike else local_part(tensor), values)
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, DTensor):
+            return tensor.to(self._peers.device).full_tensor()  # type: ignore[attr-defined,no-any-return]
+        return tensor
+
+    def _fill(self, tensor: Tensor, values: Tensor) -> None:
+        if isinstance(tensor, DTensor):
             layout = tensor.device_mesh, tensor.placements
             values = distribute_tensor(values, *layout, src_data_rank=None).to_local()
         if not (part := local_part(tensor)).is_set_to(values):
@@ -139,6 +133,24 @@ class Ties:
 _ABSENT, _FROZEN = 0.25, 0.5  # no checksum is either
 
 
+def figure_of(weight: Tensor | None, rows: slice | None = None) -> Number:
+    """Return what a rank tells the others of its copy of a weight, or of some rows of that."""
+    if weight is None or not weight.requires_grad:
+        return _ABSENT if weight is None else _FROZEN
+    return _checksum(weight if rows is None else local_part(weight)[rows])
+
+
+def is_stale(name: str, figures: Sequence[float], is_unalike: bool) -> bool:
+    """Whether the copies of a weight may differ, by the ranks' figures."""
+    found = set(figures) - {_ABSENT}
+    if _FROZEN in found and len(found) > 1:
+        raise ValueError(
+            f"{name} is one weight on several ranks, and only some of them have frozen it. "
+            "Set its requires_grad alike on every rank."
+        )
+    return len(found) > 1 or (is_unalike and _FROZEN not in found)
+
+
 def _layout(weight: Tensor) -> object:
     if not isinstance(weight, DTensor):
         return weight.dtype
@@ -151,7 +163,7 @@ def _checksum(weight: Tensor) -> Tensor:
     return (data.view(torch.int32) if is_words else data).sum(dtype=torch.int32)
 
 
-def _dense_gradient(weight: Tensor) -> Tensor:
+def dense_gradient(weight: Tensor) -> Tensor:
     """Return a weight's gradient, laid out and placed as the weight is."""
     if (gradient := weight.grad) is None:
         return torch.zeros_like(weight, dtype=weight.grad_dtype)

@@ -19,6 +19,7 @@ from stagegrad.pipelining._training.storage.loads import Loads
 from stagegrad.pipelining._training.storage.names import listed, plain, tensors_of
 from stagegrad.pipelining._training.storage.optimizers import as_list
 from stagegrad.pipelining._training.storage.pretrained_loading import PretrainedLoader, Unmatched
+from stagegrad.pipelining._training.storage.rows import Place, part_at
 from stagegrad.pipelining._training.storage.skeleton import Skeleton
 from stagegrad.pipelining._training.storage.spread import SpreadState, laid_out_as
 from stagegrad.pipelining._training.storage.stale import StaleModules
@@ -44,7 +45,10 @@ class Weights(nn.Module):
         self._stale = StaleModules(model, local.state, peers.size > 1)
         self._has_stepped = False
         self._adapted: set[str] = set()
-        self._loads = Loads(local.state, local.inventory.made, self._names)
+        self._places = {} if local.slices is None else local.slices.places
+        # A slice goes by the names of its whole weight.
+        self._own_names = self._names | {k: self._names[one.name] for k, one in self._places.items()}
+        self._loads = Loads(local.state, local.inventory.made, self._own_names)
         self._loads.allow_new(self._names.keys() & adapters.new_names(model))
         self._loads.watch(self, model)
         if local.inventory.is_partly_loaded:
@@ -109,7 +113,7 @@ class Weights(nn.Module):
         state = self._state_to_save()
         with state.grid.together():
             path, optimizers = Path(folder), as_list(optimizer)
-        checkpoints.save_checkpoint(path, state, self._weight_names(), optimizers, extra)
+        checkpoints.save_checkpoint(path, state, *self._weight_names(), optimizers, extra)
 
     def load_checkpoint(self, folder: _Folder, optimizer: _Optimizers = None) -> Any:
         """Load what `save_checkpoint` wrote, and return its `extra`.
@@ -119,7 +123,7 @@ class Weights(nn.Module):
         state = self._spread_state()
         with state.grid.together():
             path, optimizers = Path(folder), as_list(optimizer)
-        others, extra = checkpoints.load_checkpoint(path, state, self._weight_names(), optimizers)
+        others, extra = checkpoints.load_checkpoint(path, state, *self._weight_names(), optimizers)
         if others:
             self.load_state_dict(others, strict=False)
         self._loads.record(state.own)
@@ -151,10 +155,12 @@ class Weights(nn.Module):
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Return this rank's part of the uncut model's state dict."""
         state = super().state_dict(*args, **kwargs)
-        if not kwargs.get("keep_vars"):
-            prefix = kwargs.get("prefix", "")
+        prefix, keep_vars = kwargs.get("prefix", ""), bool(kwargs.get("keep_vars"))
+        if not keep_vars:
             for key in [key for key in state if key.startswith(prefix)]:
                 state[key] = self._loads.give_out(key.removeprefix(prefix), state[key])
+        if self._local.slices is not None:
+            self._local.slices.as_one(state, prefix, keep_vars)
         return state
 
     def load_state_dict(
@@ -166,11 +172,12 @@ class Weights(nn.Module):
         """
         given = {plain(key): value for key, value in state_dict.items()}
         state = {key: value for key, value in state_dict.items() if plain(key) not in self._names}
-        for key, own in self.state_dict(keep_vars=True).items():
-            if names := [name for name in self._names.get(plain(key), ()) if name in given]:
-                state[key] = laid_out_as(
-                    own, given[plain(key) if plain(key) in names else names[0]]
-                )
+        for key, own in super().state_dict(keep_vars=True).items():
+            place = self._places.get(plain(key))
+            if names := [name for name in self._own_names.get(plain(key), ()) if name in given]:
+                name = plain(key) if place is None else place.name
+                value = given[name if name in names else names[0]]
+                state[key] = laid_out_as(own, value if place is None else part_at(value, place, len(own)))
         return super().load_state_dict(state, strict)
 
     @property
@@ -186,6 +193,8 @@ class Weights(nn.Module):
 
     def _check_loaded(self) -> bool:
         """Refuse weights that have no values, and return whether this rank has seen any load."""
+        if self._local.slices is not None:
+            self._local.slices.follow()
         self._loads.check()
         return self._loads.has_begun
 
@@ -199,6 +208,8 @@ class Weights(nn.Module):
         grid = Grid(self._peers, [self._local.state, *self._local.modules.values()])
         with grid.together():
             state = super().state_dict()
+            if self._local.slices is not None:
+                self._local.slices.as_one(state)
         return SpreadState(grid, self._names, state)
 
     def _state_to_save(self) -> SpreadState:
@@ -208,9 +219,11 @@ class Weights(nn.Module):
         self._local.ties.synchronize()
         return state
 
-    def _weight_names(self) -> dict[Tensor, str]:
-        found = tensors_of(self).items()
-        return {tensor: self._names[name][0] for name, tensor in found if name in self._names}
+    def _weight_names(self) -> tuple[dict[Tensor, str], dict[Tensor, Place]]:
+        """Return the name of each of this rank's tensors, and the place of each slice."""
+        found, names = tensors_of(self), self._own_names
+        places = {found[name]: place for name, place in self._places.items()}
+        return {tensor: names[name][0] for name, tensor in found.items() if name in names}, places
 
     def _transformers_model(self) -> Skeleton:
         if self._skeleton is None:

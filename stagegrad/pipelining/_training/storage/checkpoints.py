@@ -13,7 +13,7 @@ import pickle
 import random
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ from stagegrad.pipelining._training.storage import optimizers as by_name
 from stagegrad.pipelining._training.storage.folders import drafting
 from stagegrad.pipelining._training.storage.grid import Grid
 from stagegrad.pipelining._training.storage.names import listed
+from stagegrad.pipelining._training.storage.rows import Place, add_part
 from stagegrad.pipelining._training.storage.spread import SpreadState
 
 _METADATA = ".metadata"
@@ -41,6 +42,7 @@ def save_checkpoint(
     folder: Path,
     state: SpreadState,
     names: Mapping[Tensor, str],
+    places: Mapping[Tensor, Place],
     optimizers: list[Optimizer],
     extra: Any,
 ) -> None:
@@ -53,7 +55,7 @@ def save_checkpoint(
         with grid.together():
             values = {("model", name): value for name, value in state.own.items()}
             for optimizer in optimizers:
-                entries = by_name.entries_of(optimizer, names).items()
+                entries = by_name.entries_of(optimizer, names, places).items()
                 values |= {("optimizer", ".".join(entry)): value for entry, value in entries}
             values["ranks", f"{grid.replica}/{grid.peers.rank}"] = {
                 "optimizers": [tuple(by_name.summary_of(one)) for one in optimizers],
@@ -92,7 +94,7 @@ def _commit(draft: Path, folder: Path) -> None:
 
 
 def load_checkpoint(
-    folder: Path, state: SpreadState, names: Mapping[Tensor, str], optimizers: list[Optimizer]
+    folder: Path, state: SpreadState, names: Mapping[Tensor, str], places: Mapping[Tensor, Place], optimizers: list[Optimizer]
 ) -> tuple[dict[str, Any], Any]:
     """Load the tensors in place. Return the model's other state, and `extra`. A collective.
 
@@ -109,18 +111,21 @@ def load_checkpoint(
             raise ValueError(
                 f"{folder} has the state of {len(summaries)} optimizers, not of {len(optimizers)}."
             )
-        copies = {name for name in names.values() if state.owner[name] != grid.peers.rank}
+        copies = {name for name in names.values() if not state.is_owner(name)}
         settings = []
         for index, optimizer in enumerate(optimizers):
-            saved = _read_entries(reader, "param_groups", optimizer, names)
+            saved = _read_entries(reader, "param_groups", optimizer, names, {})
+            for _, item, name, key, weights in _entries(reader, "state", optimizer, names):
+                if weights[0] in places and (size := getattr(item, "size", ())):
+                    by_name.check_elementwise(name, key, size == places[weights[0]].shape)
             summary = summaries[index] if record else None
             settings.append(by_name.saved_settings(optimizer, names, saved, summary, copies))
     with grid.together():
         loaded = reader.read({key: state.own[name] for name, key in keys.items()})
         for optimizer, groups in zip(optimizers, settings, strict=True):
             optimizer.state.clear()  # or the rank would hold two states
-            saved = _read_entries(reader, "state", optimizer, names)
-            by_name.restore(optimizer, names, groups, saved)
+            saved = _read_entries(reader, "state", optimizer, names, places)
+            by_name.restore(optimizer, names, places, groups, saved)
         if record and (has_own or is_seeded_alike):
             _set_random_state(record["random"], grid.peers.device)
     others = {name: loaded[key] for name, key in keys.items()}
@@ -191,26 +196,44 @@ def _record_for(reader: _Reader, grid: Grid) -> tuple[dict[str, Any], bool]:
     return records[key], has_own
 
 
-def _read_entries(
+def _entries(
     reader: _Reader, part: str, optimizer: Optimizer, names: Mapping[Tensor, str]
-) -> dict[str, dict[str, Any]]:
-    """Return the "state" or the "param_groups" of each of the optimizer's weights."""
-    groups = optimizer.param_groups
-    weights = {names[one]: one for group in groups for one in group["params"] if one in names}
-    places: dict[str, tuple[str, str]] = {}
-    rooms: dict[str, Any] = {}
+) -> Iterator[tuple[str, Any, str, str, list[Tensor]]]:
+    """Yield each entry's key and item, its weight's name, its own key, and that weight's slices."""
+    weights: dict[str, list[Tensor]] = {}
+    for one in (one for group in optimizer.param_groups for one in group["params"] if one in names):
+        weights.setdefault(names[one], []).append(one)
     for key, item in reader.items.items():
         if match := re.fullmatch(rf"(?!model\.)[^.]+\.{part}\.(.+)", key):
             name = match[1]
             while name and name not in weights:  # an optimizer's own key may have dots too
                 name = name.rpartition(".")[0]
             if name:
-                places[key], rooms[key] = (name, match[1].removeprefix(f"{name}.")), None
-                if isinstance(item, TensorStorageMetadata):
-                    rooms[key] = by_name.room_for(weights[name], item.size, item.properties.dtype)
+                yield key, item, name, match[1].removeprefix(f"{name}."), weights[name]
+
+
+def _read_entries(
+    reader: _Reader,
+    part: str,
+    optimizer: Optimizer,
+    names: Mapping[Tensor, str],
+    places: Mapping[Tensor, Place],
+) -> dict[str, dict[str, Any]]:
+    """Return the "state" or the "param_groups" of each of the optimizer's weights."""
+    owners: dict[str, tuple[str, str]] = {}
+    rooms: dict[str, Any] = {}
+    for key, item, name, own_key, weights in _entries(reader, part, optimizer, names):
+        owners[key] = name, own_key
+        if not isinstance(item, TensorStorageMetadata):
+            rooms[key] = None
+        elif weights[0] in places and item.size:
+            for one in weights:
+                add_part(rooms, key, places[one], torch.empty_like(one, dtype=item.properties.dtype))
+        else:
+            rooms[key] = by_name.room_for(weights[0], item.size, item.properties.dtype)
     found: dict[str, dict[str, Any]] = {}
     for key, value in reader.read(rooms).items():
-        found.setdefault(places[key][0], {})[places[key][1]] = value
+        found.setdefault(owners[key][0], {})[owners[key][1]] = value
     return found
 
 

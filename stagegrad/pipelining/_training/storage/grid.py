@@ -1,16 +1,15 @@
 """The ranks that load or save together: those of a pipeline, and of its replicas."""
 
-import builtins
 import contextlib
-from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from typing import TypeVar
 
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from stagegrad.pipelining._runtime.peers import Peers
+from stagegrad.pipelining._runtime.peers import Failure, Peers, raising_together
 
 T = TypeVar("T")
 
@@ -56,25 +55,18 @@ class Grid:
             found = self.peers.gather(found if self.peers.rank == source else {})[source]
         return found
 
-    @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """Raise on every rank if the block, which must not communicate, raises on any."""
-        try:
-            yield
-        except Exception as error:
-            rank = dist.get_rank() if dist.is_initialized() else 0
-            kind = type(error).__name__
-            self.gather((kind, f"Rank {rank} failed with {kind}: {error}"))
-            raise
-        failures: list[Any] = self.gather(None)
-        for kind, message in filter(None, failures):
-            raise _error_of(kind)(message)
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """As `Peers.together`, for all the replicas."""
+        return raising_together(self._agree)
 
-
-def _error_of(kind: str) -> type[Exception]:
-    """Return the same class where it is a plain one, so that the ranks catch it alike."""
-    found: type[Exception] = getattr(builtins, kind, RuntimeError)
-    return found if issubclass(found, OSError) or found in (ValueError, TypeError) else RuntimeError
+    def _agree(self, error: Exception | None) -> None:
+        rank = dist.get_rank() if dist.is_initialized() else 0
+        own = None if error is None else Failure(0, rank, type(error).__name__, str(error))
+        failures = self.gather(own)
+        if error is not None:
+            raise error
+        for failure in filter(None, failures):
+            raise failure.error()
 
 
 def _groups_of(stages: Iterable[nn.Module]) -> list[dist.ProcessGroup]:

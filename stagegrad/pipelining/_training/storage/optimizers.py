@@ -1,5 +1,6 @@
 """Optimizers' state by the names of the weights, since their numbers depend on the cut."""
 
+import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from stagegrad._torch.tensors import tree_leaves
+from stagegrad.pipelining._training.storage.rows import Place, Rows, add_part
 
 # A value's place: "state" or "param_groups", the weight's name, and the optimizer's own key.
 Entry = tuple[str, str, str]
@@ -37,7 +39,7 @@ def _numbered(optimizer: Optimizer, packed: dict[str, Any]) -> Iterator[tuple[An
             yield packed_group, number, weight
 
 
-def entries_of(optimizer: Optimizer, names: Mapping[Tensor, str]) -> dict[Entry, Any]:
+def entries_of(optimizer: Optimizer, names: Mapping[Tensor, str], places: Mapping[Tensor, Place]) -> dict[Entry, Any]:
     """Return the state and the settings of each weight. One that was never updated has no state."""
     packed = optimizer.state_dict()
     entries: dict[Entry, Any] = {}
@@ -50,7 +52,10 @@ def entries_of(optimizer: Optimizer, names: Mapping[Tensor, str]) -> dict[Entry,
                     "model's. Give that one an optimizer of its own, and save both in extra=."
                 )
             continue
-        entries |= {("param_groups", name, key): one for key, one in _settings(group).items()}
+        place = places.get(weight)
+        is_saved = place is None or not place.is_copy
+        if is_saved:
+            entries |= {("param_groups", name, key): one for key, one in _settings(group).items()}
         for key, value in state.items():
             has_shards = any(isinstance(one, Tensor) and one.dim() for one in tree_leaves(value))
             if isinstance(weight, DTensor) and has_shards and not isinstance(value, DTensor):
@@ -58,8 +63,22 @@ def entries_of(optimizer: Optimizer, names: Mapping[Tensor, str]) -> dict[Entry,
                     f"{name} is sharded, and the optimizer's {key} for it is no DTensor, so its "
                     "shards cannot be joined."
                 )
-            entries["state", name, key] = value
+            if place is not None and has_shards:
+                check_elementwise(name, key, getattr(value, "shape", None) == weight.shape)
+                add_part(entries, ("state", name, key), place, value)
+            elif is_saved:
+                entries["state", name, key] = value
     return entries
+
+
+def check_elementwise(name: str, key: str, is_shaped_alike: bool) -> None:
+    """Refuse a spread weight's state unless it can be cut and joined as the weight is."""
+    if not is_shaped_alike:
+        raise ValueError(
+            f"{name} is spread over slices, and the optimizer's {key} for it is not shaped as the "
+            "weight is. Give that weight an elementwise optimizer such as AdamW, or leave "
+            "spread_output out."
+        )
 
 
 def room_for(weight: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
@@ -109,6 +128,7 @@ def saved_settings(
 def restore(
     optimizer: Optimizer,
     names: Mapping[Tensor, str],
+    places: Mapping[Tensor, Place],
     settings: list[dict[str, Any]],
     saved: Mapping[str, dict[str, Any]],
 ) -> None:
@@ -117,6 +137,11 @@ def restore(
     groups = [now | old for now, old in zip(packed["param_groups"], settings, strict=True)]
     numbers = {w: n for _, n, w in _numbered(optimizer, packed) if names.get(w) in saved}
     state = {number: saved[names[weight]] for weight, number in numbers.items()}
+    for weight in (weight for weight in numbers if weight in places):  # each counts its own steps
+        state[numbers[weight]] = {
+            key: one.parts[places[weight].start] if isinstance(one, Rows) else copy.deepcopy(one)
+            for key, one in state[numbers[weight]].items()
+        }
     optimizer.load_state_dict(packed | {"state": state, "param_groups": groups})
     for weight, number in numbers.items():  # torch has cast each to its weight's dtype
         for key, value in state[number].items():

@@ -16,6 +16,7 @@ from stagegrad.pipelining._runtime.forms import local_part
 from stagegrad.pipelining._training.storage import adapters
 from stagegrad.pipelining._training.storage.loads import Loads
 from stagegrad.pipelining._training.storage.names import listed
+from stagegrad.pipelining._training.storage.rows import parts_of
 from stagegrad.pipelining._training.storage.skeleton import Skeleton
 from stagegrad.pipelining._training.storage.spread import SpreadState, laid_out_as
 
@@ -154,17 +155,17 @@ class PretrainedLoader:
     def _write(self, key: str, name: str, value: Tensor) -> None:
         if (own := self._state.own.get(name)) is None:
             return
-        if value.shape == own.shape:
-            part = local_part(laid_out_as(own, value))
-        else:
-            part = local_part(_with_rows(own, value))
         earlier = self._written.setdefault(self._state.names[name][0], key)
-        if earlier != key and not torch.equal(local_part(own), part.to(own.device, own.dtype)):
-            raise ValueError(
-                f"{earlier} and {key} are tied in the model, and differ in the checkpoint. Build "
-                "the model with tie_word_embeddings=False."
-            )
-        local_part(own).copy_(part)
+        for index, room in parts_of(own):
+            given = value[index]
+            fit = laid_out_as if given.shape == room.shape else _with_rows
+            part = local_part(fit(room, given))
+            if earlier != key and not torch.equal(local_part(room), part.to(own.device, own.dtype)):
+                raise ValueError(
+                    f"{earlier} and {key} are tied in the model, and differ in the checkpoint. "
+                    "Build the model with tie_word_embeddings=False."
+                )
+            local_part(room).copy_(part)
         self._loads.record([name])
         for derived, (weight, derive) in self._derived.items():
             if weight in self._state.names[name] and self._loads.is_waiting(derived):
