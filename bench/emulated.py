@@ -3,11 +3,13 @@
 The ranks, the messages and the runtimes are real, so this shows what a runtime adds to a plan.
 `Pipeline` measures the layers as it would any others. torch's schedules get as many blocks in
 each stage. The output layer costs three blocks, and there are two microbatches for each rank.
+A second table has the same model with a cross-entropy, with and without `spread_output`.
 """
 
 import time
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -23,7 +25,7 @@ from stagegrad.pipelining import Pipeline
 from stagegrad.schedules import simulate
 
 BLOCK = 0.010  # the seconds of each of a block's passes
-WIDTH, BLOCKS_PER_RANK, ROUNDS = 1024, 4, 3
+WIDTH, CLASSES, BLOCKS_PER_RANK, ROUNDS = 1024, 64, 4, 3
 NAMES = {BASELINE: "1F1B", INTERLEAVED: "Interleaved1F1B", TORCH: "ZBVZeroBubble"}
 
 
@@ -85,7 +87,46 @@ def _rows(device: torch.device) -> list[list[str | float]]:
     ]
 
 
+def _sleeping_linear(x: Tensor, weight: Tensor, bias: None) -> Tensor:
+    """Take three blocks' time for the whole output layer, and a share of that for a slice."""
+    time.sleep(seconds := 3 * BLOCK * len(weight) / CLASSES)
+    sleep: Any = _Sleep.apply
+    output: Tensor = sleep(x, seconds) @ sleep(weight, seconds).T
+    return output
+
+
+def _spread_rows(device: torch.device) -> list[list[str | float]]:
+    ranks = dist.get_world_size()
+    x, labels = torch.ones(2 * ranks, WIDTH), torch.arange(2 * ranks)
+
+    def pipeline(is_spread: bool) -> Pipeline:
+        blocks = map(_Sleeper, [0.0, *[BLOCK] * BLOCKS_PER_RANK * ranks])
+        model = nn.Sequential(*blocks, nn.Linear(WIDTH, CLASSES, bias=False))
+        loss: dict[str, Any] = {"target": labels, "loss_fn": F.cross_entropy}
+        return Pipeline(model, x, microbatches=len(x), spread_output=is_spread, **loss)
+
+    with mock.patch.object(F, "linear", _sleeping_linear):
+        pipelines = {"whole": pipeline(False), "spread": pipeline(True)}
+        steps = race(dict(pipelines), (x, labels), ROUNDS, device)
+    return [
+        [
+            f"{ranks} ranks, {name}",
+            typical(own).seconds,
+            typical(own).seconds / pipelines[name].schedule.time,
+            paired_ratio(own, steps["whole"]),
+            pipelines[name].schedule.time / pipelines["whole"].schedule.time,
+        ]
+        for name, own in steps.items()
+    ]
+
+
 def table(device: torch.device) -> str:
     """Return a row for each schedule on each number of ranks. They run on the CPU."""
-    header = ["Emulated", "step, s", "to its plan", f"to {BASELINE}", "the same, simulated"]
-    return markdown(header, [row for n in (4, 8) for row in launch(_rows, n, gpus=False)])
+    kinds = ("Emulated", BASELINE, _rows), ("Output layer", "the whole one", _spread_rows)
+    return "\n\n".join(
+        markdown(
+            [title, "step, s", "to its plan", f"to {baseline}", "the same, simulated"],
+            [row for ranks in (4, 8) for row in launch(rows, ranks, gpus=False)],
+        )
+        for title, baseline, rows in kinds
+    )

@@ -22,6 +22,7 @@ from stagegrad.pipelining import Pipeline
 
 transformers = pytest.importorskip("transformers")  # `make test-gpu` installs nothing
 
+from support import spread  # noqa: E402
 from support.language_models import BLOCKS, language_model, tokens  # noqa: E402
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -68,6 +69,18 @@ def test_the_host_waits_twice_in_a_step_on_one_rank(device, has_mask):
 @on_accelerators(ranks=2)
 def test_the_host_waits_twice_in_a_step_on_two_ranks(device):
     assert_the_host_runs_ahead(device, has_mask=True)
+
+
+@on_accelerators(ranks=2)
+def test_the_host_waits_twice_in_a_step_with_a_spread_output_layer(device):
+    group, _ = device_grid(device, 2)
+    model = language_model("llama", tie_word_embeddings=True)
+    pipeline, uncut = spread.spread(model, collated(0), group=group, device=device)
+    for step in range(2):
+        batch, losses = collated(step), []
+        waits = count_waits(lambda: losses.append(pipeline.step(batch)))  # noqa: B023
+        spread.assert_step(pipeline, uncut, losses[0], uncut(**batch).loss)
+        assert waits <= 2 or step == 0
 
 
 class Skipping(nn.Module):

@@ -91,7 +91,7 @@ def test_lora_is_taken_beside_the_output_layer_and_refused_on_it():
 @each("label", [VOCABULARY, -1])
 def test_a_label_out_of_range(label):
     with pytest.raises(IndexError, match=f"Target {label} is out of bounds"):
-        build(chain()).step(X, Y.masked_fill(Y == Y[0, 0], label))
+        build(chain()).step(X, Y.masked_fill(Y[0, 0] == Y, label))
 
 
 def test_an_optimizer_of_the_uncut_model():

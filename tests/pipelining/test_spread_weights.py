@@ -79,7 +79,7 @@ def test_a_rank_s_state_dict(tied):
     assert {name: one.shape for name, one in state.items()}.items() <= {
         (name, one.shape) for name, one in wanted.items()
     }
-    with pytest.raises(RuntimeError, match="needs it whole.*full_state_dict"):
+    with pytest.raises(RuntimeError, match=r"needs it whole.*full_state_dict"):
         state["lm_head.bias"].sum()
     torch.save(state, file := io.BytesIO())
     with SharedFolder() as folder:

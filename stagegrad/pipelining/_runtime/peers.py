@@ -25,7 +25,7 @@ class Failure(NamedTuple):
         return f"Rank {self.rank} failed with {self.kind}: {self.message}"
 
     def error(self) -> Exception:
-        """Return it in the same class where that is a plain one, so that the ranks catch it alike."""
+        """Return it in its own class if that is a plain one, so that the ranks catch it alike."""
         kind: type[Exception] = getattr(builtins, self.kind, RuntimeError)
         is_plain = issubclass(kind, OSError) or kind in (ValueError, TypeError)
         return (kind if is_plain else RuntimeError)(str(self))

@@ -13,8 +13,8 @@ from stagegrad._partition.spread.slices import Slice
 from stagegrad._torch.modules import child_table, tensor_tables, unsaved_buffers
 from stagegrad.pipelining._runtime.peers import Peers
 from stagegrad.pipelining._training.materializing import Inventory, materialize
-from stagegrad.pipelining._training.slice_ties import Copy, SliceTies, SpreadTie
-from stagegrad.pipelining._training.slices import Piece, Slices, pieces_of, put_back
+from stagegrad.pipelining._training.slice_ties import SliceTies
+from stagegrad.pipelining._training.slices import Slices
 from stagegrad.pipelining._training.ties import Tie, Ties
 from stagegrad.schedules import Schedule
 
@@ -58,25 +58,17 @@ def take_local_model(
         users = (layer for name in names for layer in layers.users_of(name))
         return sorted({schedule.placement[stage_of[layer]] for layer in users})
 
-    def has(*names: str) -> bool:
-        return peers.rank in ranks_of(*names)
-
     weights, buffers = _by_tensor(layers.tensors())
-    pieces, slices = [], None
     with peers.together():
         _check_outside(layers, wrap, peers)
-        if (head := layers.head) is None:
-            inventory = materialize(model, layers, has, peers.device)
+        if layers.head is None:
+            slices, inventory = (
+                None,
+                materialize(model, layers, lambda name: peers.rank in ranks_of(name), peers.device),
+            )
         else:
-            names, before = layers.tensors().keys(), dict(model.named_parameters(remove_duplicate=False))
-            pieces = pieces_of(model, head, ranks_of, names)
-            slices = made = Slices(head, pieces, peers.rank)
-
-            def is_needed(name: str) -> bool:
-                return has(name) if name in names else made.needs(before[name])
-
-            inventory = materialize(model, layers, is_needed, peers.device)
-            put_back(model, before, slices.cut(head, has, peers.device))
+            slices = Slices(model, layers, ranks_of, peers.rank)
+            inventory = slices.materialize(model, layers, peers.device)
         parts = _parts(layers, own, shares_weights=wrap is None)
         structure = _Structure(layers, parts.values())
     with peers.together():
@@ -97,22 +89,9 @@ def take_local_model(
                 ties.append(Tie(names[0], ranks, found[0], found[1:]))
     for number, tensor in enumerate(layers.outside if peers.size > 1 else ()):
         ties.append(Tie(f"The loss's own weight {number}", list(range(peers.size)), tensor, []))
-    spread = _spread_ties(pieces, tensors, ranks_of)
-    if slices is not None:
-        slices.take(tensors)
+    spread = [] if slices is None else slices.take(tensors)
     kept = SliceTies(ties, spread, peers) if spread else Ties(ties, peers)
     return LocalModel(parts, modules, structure.holding(tensors), kept, inventory, slices)
-
-
-def _spread_ties(
-    pieces: list[Piece], tensors: Mapping[str, Tensor], ranks_of: Callable[..., list[int]]
-) -> list[SpreadTie]:
-    found: dict[str, SpreadTie] = {}
-    for piece in (piece for piece in pieces if piece.tied):
-        name, rank = piece.tied[0], ranks_of(*piece.tied)[0]
-        tie = found.setdefault(name, SpreadTie(name, rank, tensors.get(name), []))
-        tie.copies.append(Copy(piece.rows, piece.rank, tensors.get(piece.name)))
-    return list(found.values())
 
 
 def _check_outside(layers: Layers, wrap: object, peers: Peers) -> None:

@@ -1,22 +1,27 @@
 """A rank's slices of a spread output layer, and the model's own layer that they were cut from."""
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from stagegrad._partition.skeleton import own_tensors
-from stagegrad._partition.spread.head import Head, check_head, rows_of
+from stagegrad._partition.layers import Layers
+from stagegrad._partition.skeleton import joined, own_tensors
+from stagegrad._partition.spread.head import check_head, rows_of
 from stagegrad._torch.tensors import version_of
 from stagegrad.pipelining._runtime.forms import local_part
+from stagegrad.pipelining._training.materializing import Inventory, materialize
+from stagegrad.pipelining._training.slice_ties import Copy, SpreadTie
 from stagegrad.pipelining._training.storage.names import plain
 from stagegrad.pipelining._training.storage.rows import Place, add_part
 from stagegrad.pipelining._training.storage.spread import laid_out_as
 
+_RanksOf = Callable[..., list[int]]  # that have a tensor of any of the given names
 
-class Piece(NamedTuple):
+
+class _Piece(NamedTuple):
     """One slice of the output layer's weight or bias."""
 
     name: str  # in the model that was cut
@@ -25,73 +30,79 @@ class Piece(NamedTuple):
     rank: int
     place: Place
     tied: list[str]  # the whole tensor's names in other modules
+    tied_on: list[int]  # the ranks that have it by those
 
 
-def pieces_of(
-    model: nn.Module, head: Head, ranks_of: Callable[..., list[int]], names: Iterable[str]
-) -> list[Piece]:
-    """Return all the ranks'. `names` are those of the tensors in the model that was cut."""
-    named, kept, found = dict(model.named_parameters(remove_duplicate=False)), set(names), []
+def _pieces(model: nn.Module, layers: Layers, ranks_of: _RanksOf) -> Iterator[_Piece]:
+    head, cut = layers.head, layers.tensors()
+    assert head is not None
     for key, whole in model.get_submodule(head.path).named_parameters():
-        tied = [name for name, one in named.items() if one is whole and name in kept]
+        tied = [name for name, one in cut.items() if one is whole]
         for child, one in zip(head.names, head.slices(), strict=True):
             name = f"{head.path}.{child}.{key}"
             place = Place(plain(f"{head.path}.{key}"), whole.shape, one.first_index, bool(tied))
-            found.append(Piece(name, key, one.rows, ranks_of(name)[0], place, tied))
-    return found
+            ranks = ranks_of(*tied)
+            yield _Piece(name, key, one.rows, ranks_of(name)[0], place, tied, ranks)
 
 
 class Slices:
-    """Made before the model's tensors are put on the device, and completed by `cut` and `take`.
+    """`materialize` gives them their values, and `take` follows once the stages are wrapped.
 
     Attributes:
         places: Of the slices that the pipeline shows as parameters, by their names.
     """
 
-    def __init__(self, head: Head, pieces: list[Piece], rank: int) -> None:
-        self._path, self._layer = head.path, head.stands_for
-        self._pieces = [piece for piece in pieces if piece.rank == rank]
-        self._has_all = len(self._pieces) == len(pieces)
+    def __init__(self, model: nn.Module, layers: Layers, ranks_of: _RanksOf, rank: int) -> None:
+        assert layers.head is not None
+        self._path, self._layer, self._rank = layers.head.path, layers.head.stands_for, rank
+        self._all = list(_pieces(model, layers, ranks_of))
+        self._pieces = [piece for piece in self._all if piece.rank == rank]
+        self._has_all = len(self._pieces) == len(self._all)
+        self._own = {name for name in layers.tensors() if rank in ranks_of(name)}
         self.places: dict[str, Place] = {}
         self._tensors: dict[str, Tensor] = {}
         self._wholes: dict[str, Tensor] = {}  # that the rank has, by the output layer's names
-        self._seen: dict[str, tuple[weakref.ref[Tensor], int, bool]] = {}
+        self._seen: dict[str, tuple[weakref.ref[Tensor], int, bool]] = {}  # of the model's own
         self._had_gradients: list[Tensor] = []
-        self._all = pieces
 
-    def needs(self, whole: Tensor) -> bool:
-        """Whether one of the model's tensors is to be on the device, for the sake of the slices."""
-        is_cut = any(whole is self._whole(piece.key) for piece in self._pieces)
-        return is_cut and (self._has_all or whole.is_meta)  # to be initialised as a whole
-
-    def cut(self, head: Head, has: Callable[..., bool], device: torch.device) -> list[Tensor]:
-        """Give the slices their values, and return the whole tensors that the rank does not keep.
-
-        `has` tells whether the rank has a tensor of any of the given names.
-        """
-        spare = []
+    def materialize(self, model: nn.Module, layers: Layers, device: torch.device) -> Inventory:
+        """As the function. The slices are views of a whole tensor that stays, or else copies."""
+        before, modules = dict(model.named_parameters(remove_duplicate=False)), layers.modules()
+        # One on the meta device is initialised whole, so that its values are as without slices.
+        keys = {piece.key for piece in self._pieces}
+        keys = {key for key in keys if self._has_all or self._whole(key).is_meta}
+        own = self._own | {f"{self._path}.{key}" for key in keys}
+        inventory, spare = materialize(model, layers, own.__contains__, device), set[Tensor]()
         for piece in self._pieces:
-            whole, stays = self._whole(piece.key), self._has_all or has(*piece.tied)
+            whole, stays = self._whole(piece.key), self._has_all or self._rank in piece.tied_on
             rows = rows_of(whole, piece.rows, None if stays else device)
-            setattr(getattr(head, piece.name.split(".")[-2]), piece.key, rows)
-            spare += [] if stays else [whole]
-        return spare
+            setattr(modules[piece.name.rpartition(".")[0]], piece.key, rows)
+            spare.update(() if stays else [whole])
+        for path, module in model.named_modules():
+            for table, key in own_tensors(module):
+                if table[key] in spare:
+                    table[key] = before[joined(path, key)]
+        return inventory
 
-    def take(self, tensors: dict[str, Tensor]) -> None:
-        """Note the wrapped tensors, and take out the slices whose tied weight is among them."""
-        for piece in self._all:
-            if piece.tied and piece.tied[0] in tensors:
-                self._wholes[piece.place.name] = tensors[piece.tied[0]]
+    def take(self, tensors: dict[str, Tensor]) -> list[SpreadTie]:
+        """Return the slices' ties, and take out of the rank's tensors those that it has whole."""
+        ties: dict[str, SpreadTie] = {}
+        for piece in (piece for piece in self._all if piece.tied):
+            name, whole = piece.tied[0], tensors.get(piece.tied[0])
+            tie = ties.setdefault(name, SpreadTie(name, piece.tied_on[0], whole, []))
+            tie.copies.append(Copy(piece.rows, piece.rank, tensors.get(piece.name)))
+            if whole is not None:
+                self._wholes[piece.place.name] = whole
         for piece in self._pieces:
-            whole, own = self._whole(piece.key), tensors[piece.name]
-            self._tensors[piece.name] = own
+            whole, self._tensors[piece.name] = self._whole(piece.key), tensors[piece.name]
             self._seen[piece.name] = weakref.ref(whole), version_of(whole), whole.requires_grad
-            if piece.tied and piece.place.name in self._wholes:
+            if self._rank in piece.tied_on:
                 del tensors[piece.name]
                 continue
             self.places[plain(piece.name)] = piece.place
-            if self._has_all and _is_view(own, whole):
+            if self._has_all and _is_view(tensors[piece.name], whole):
                 self._wholes[piece.place.name] = whole
+        return list(ties.values())
 
     def as_one(self, state: dict[str, Any], prefix: str = "", keep_vars: bool = False) -> None:
         """Change a state dict so that it has the output layer's own names, and no slice's."""
@@ -145,14 +156,6 @@ class Slices:
 
     def _key(self, prefix: str, name: str) -> str:
         return f"{prefix}{self._path}.{name.rpartition('.')[2]}"
-
-
-def put_back(model: nn.Module, before: Mapping[str, Tensor], spare: list[Tensor]) -> None:
-    """Give the model its meta tensors again, in place of those that were made only to be cut."""
-    for path, module in model.named_modules():
-        for table, key in own_tensors(module):
-            if any(table[key] is one for one in spare):
-                table[key] = before[f"{path}.{key}".lstrip(".")]
 
 
 def _is_view(own: Tensor, whole: Tensor) -> bool:

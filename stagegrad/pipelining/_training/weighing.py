@@ -43,7 +43,7 @@ def _try(layers: Layers, task: Task) -> _Trial:
         if recorder.means and loss.requires_grad:
             slopes = torch.autograd.grad(loss, recorder.means, allow_unused=True)
     found = [None if slope is None else float(slope) for slope in slopes]
-    # With a spread output layer the loss begins on an earlier stage, and is watched as the model is.
+    # A loss that calls slices spans several stages, so it is watched as the model is.
     places = len(found) if layers.is_spread else recorder.before_finish, recorder.before_last
     return _Trial(recorder.terms, found, float(loss.detach()), *places)
 

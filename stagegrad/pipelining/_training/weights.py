@@ -47,7 +47,9 @@ class Weights(nn.Module):
         self._adapted: set[str] = set()
         self._places = {} if local.slices is None else local.slices.places
         # A slice goes by the names of its whole weight.
-        self._own_names = self._names | {k: self._names[one.name] for k, one in self._places.items()}
+        self._own_names = self._names | {
+            k: self._names[one.name] for k, one in self._places.items()
+        }
         self._loads = Loads(local.state, local.inventory.made, self._own_names)
         self._loads.allow_new(self._names.keys() & adapters.new_names(model))
         self._loads.watch(self, model)
@@ -177,7 +179,9 @@ class Weights(nn.Module):
             if names := [name for name in self._own_names.get(plain(key), ()) if name in given]:
                 name = plain(key) if place is None else place.name
                 value = given[name if name in names else names[0]]
-                state[key] = laid_out_as(own, value if place is None else part_at(value, place, len(own)))
+                state[key] = laid_out_as(
+                    own, value if place is None else part_at(value, place, len(own))
+                )
         return super().load_state_dict(state, strict)
 
     @property

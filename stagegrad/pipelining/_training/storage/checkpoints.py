@@ -94,7 +94,11 @@ def _commit(draft: Path, folder: Path) -> None:
 
 
 def load_checkpoint(
-    folder: Path, state: SpreadState, names: Mapping[Tensor, str], places: Mapping[Tensor, Place], optimizers: list[Optimizer]
+    folder: Path,
+    state: SpreadState,
+    names: Mapping[Tensor, str],
+    places: Mapping[Tensor, Place],
+    optimizers: list[Optimizer],
 ) -> tuple[dict[str, Any], Any]:
     """Load the tensors in place. Return the model's other state, and `extra`. A collective.
 
@@ -228,7 +232,9 @@ def _read_entries(
             rooms[key] = None
         elif weights[0] in places and item.size:
             for one in weights:
-                add_part(rooms, key, places[one], torch.empty_like(one, dtype=item.properties.dtype))
+                add_part(
+                    rooms, key, places[one], torch.empty_like(one, dtype=item.properties.dtype)
+                )
         else:
             rooms[key] = by_name.room_for(weights[0], item.size, item.properties.dtype)
     found: dict[str, dict[str, Any]] = {}

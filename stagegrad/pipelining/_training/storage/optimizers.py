@@ -39,7 +39,9 @@ def _numbered(optimizer: Optimizer, packed: dict[str, Any]) -> Iterator[tuple[An
             yield packed_group, number, weight
 
 
-def entries_of(optimizer: Optimizer, names: Mapping[Tensor, str], places: Mapping[Tensor, Place]) -> dict[Entry, Any]:
+def entries_of(
+    optimizer: Optimizer, names: Mapping[Tensor, str], places: Mapping[Tensor, Place]
+) -> dict[Entry, Any]:
     """Return the state and the settings of each weight. One that was never updated has no state."""
     packed = optimizer.state_dict()
     entries: dict[Entry, Any] = {}

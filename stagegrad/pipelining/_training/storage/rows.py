@@ -90,7 +90,7 @@ class Rows(Tensor):
         for start, part in self.parts.items():
             offsets = [0] * part.dim()
             if isinstance(part, DTensor):
-                offsets = list(part.__create_chunk_list__()[0].offsets)  # type: ignore[no-untyped-call]
+                offsets = list(part.__create_chunk_list__()[0].offsets)
             offsets[0] += start
             if (shard := local_part(part)).numel():
                 yield ChunkStorageMetadata(torch.Size(offsets), shard.shape), shard

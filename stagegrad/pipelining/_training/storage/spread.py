@@ -37,7 +37,9 @@ class SpreadState:
             wholes = [_Source(None, rank, whole) for rank, whole, rows in found if rows is None]
             self.outline[name] = found[0][1]
             self._sources[name] = wholes[:1] or sorted(
-                _Source(start, rank, part) for rank, _, rows in found for start, part in rows.items()
+                _Source(start, rank, part)
+                for rank, _, rows in found
+                for start, part in rows.items()
             )
         self.owner = {name: sources[0].rank for name, sources in self._sources.items()}
 
