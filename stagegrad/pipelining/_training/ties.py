@@ -107,7 +107,8 @@ class Ties:
         if isinstance(tensor, DTensor):
             layout = tensor.device_mesh, tensor.placements
             values = distribute_tensor(values, *layout, src_data_rank=None).to_local()
-        if not (part := local_part(tensor)).is_set_to(values):
+        part = local_part(tensor)
+        if (part.device, part.data_ptr()) != (values.device, values.data_ptr()):
             part.copy_(values)
 
     def _shared(self, tie: Tie, values: Tensor) -> Tensor:
