@@ -19,6 +19,17 @@ _HEAT = 100  # thousandths of the mean pass
 _LOOSENING_SWEEPS = 20
 
 
+def coded(order: Order) -> list[int]:
+    """Return the passes as the search codes them, rank after rank."""
+    codes = {kind: code for code, kind in enumerate(_KINDS)}
+    # The first stage's input pass is empty, so its weight pass is the whole of it.
+    return [
+        4 * stage + codes[Kind.WHOLE if stage == 0 and kind is Kind.WEIGHT else kind]
+        for stage, kind, _ in itertools.chain(*order)
+        if stage or kind is not Kind.INPUT
+    ]
+
+
 class Plan(NamedTuple):
     """A schedule that has yet to be lowered, which takes long enough to leave to the winners."""
 
@@ -76,15 +87,8 @@ class Candidate:
 
     def start_from(self, order: Order) -> None:
         """Anneal this order, unless it takes its weight passes out of turn as DualPipeV does."""
-        passes = list(itertools.chain(*order))
-        if not {Kind.WEIGHT, Kind.WHOLE} <= {one.kind for one in passes}:
-            # The first stage's input pass is empty, so its weight pass is the whole of it.
-            codes = [
-                4 * stage + _KINDS.index(Kind.WHOLE if (stage, kind) == (0, Kind.WEIGHT) else kind)
-                for stage, kind, _ in passes
-                if (stage, kind) != (0, Kind.INPUT)
-            ]
-            self._order = self._annealer(codes)
+        if not {Kind.WEIGHT, Kind.WHOLE} <= {one.kind for row in order for one in row}:
+            self._order = self._annealer(coded(order))
             self._annealed_from = self._order.time
 
     def tune(self, steps: int, others: Sequence[Greedy]) -> None:

@@ -420,7 +420,8 @@ cdef class Chain:
         bound = max(bound, stage.forward_start + count * occupied)
         # Until the first gradient comes, the rank can only run the forward passes that fit.
         stage = &self.stages[self.local[self.starts[rank + 1] - 1]]
-        return max(bound, stage.input_start + count * work - self._early_work(rank, (room + self.room[rank]) // 2))
+        work = count * work - self._early_work(rank, (room + self.room[rank]) // 2)
+        return max(bound, stage.input_start + work)
 
     cdef int64_t _early_work(self, int rank, int64_t room) noexcept nogil:
         # The most time that forward passes can take within the room. A microbatch is in the

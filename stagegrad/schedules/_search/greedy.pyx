@@ -109,6 +109,8 @@ cdef class Greedy:
     cdef int style
     cdef vector[int] rules
     cdef vector[int64_t] reserves  # per rank, for messages that wait
+    cdef int64_t tries[2]  # of other rules, and of other cuts
+    cdef int64_t gains[2]
     cdef uint64_t random
     cdef Peaks peaks
 
@@ -152,12 +154,13 @@ cdef class Greedy:
         return [self.trace[i] for i in range(self.traced)]
 
     def learn(self, Greedy other not None):
-        """Take over the rules that all of another's stages share, if they do better here."""
+        """Take over another's rules, if they do better here. Its stages' own need the same cut."""
         cdef vector[int] own = self.rules
         cdef vector[int64_t] own_reserves = self.reserves
         cdef int64_t tried
         self.rules = other.rules
-        self.rules.resize(SHARED_RULES)
+        if other.chain.cut != self.chain.cut:
+            self.rules.resize(SHARED_RULES)
         self.rules.resize(own.size())
         with nogil:
             tried = self._evaluate(self.score, LATER_TRIES)
@@ -183,7 +186,7 @@ cdef class Greedy:
                         if below(&self.random, 2):
                             self._redraw(rule)
                     self.reserves.assign(self.chain.ranks, 0)
-                elif below(&self.random, 2) == 0 and self._recut(score):
+                elif below(&self.random, ONE) < self._share_of_cuts() and self._recut(score):
                     recut = True
                 else:
                     self._change()
@@ -193,6 +196,8 @@ cdef class Greedy:
                     self._lower_reserves()
                 allowed = score + tolerance(&self.random, heat * left // ONE)
                 tried = self._evaluate(allowed, LATER_TRIES)
+                self.tries[recut] += 1
+                self.gains[recut] += tried < score
                 if tried > allowed:
                     self.rules, self.reserves = kept, kept_reserves
                     if recut:
@@ -206,6 +211,12 @@ cdef class Greedy:
                     best, best_cut, best_reserves = kept, kept_cut, kept_reserves
             self.rules, self.chain.choices, self.reserves = best, best_cut, best_reserves
             self.chain.refresh()
+
+    cdef int _share_of_cuts(self) noexcept nogil:
+        # Fine layers offer many cuts, which are a waste of steps where the first was the best.
+        cdef int64_t rules = ONE * ONE * (self.gains[0] + 1) // (self.tries[0] + 8) + 1
+        cdef int64_t cuts = ONE * ONE * (self.gains[1] + 1) // (self.tries[1] + 8)
+        return max(ONE // 16, min(ONE * cuts // (cuts + rules), 3 * ONE // 4))
 
     cdef int64_t _evaluate(self, int64_t allowed, int tries) noexcept nogil:
         # As `_run`, but an order that exceeds the memory scores worse than any that does not.

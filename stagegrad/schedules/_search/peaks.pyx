@@ -5,8 +5,9 @@ They are exactly those that lowering and pricing the order give, ties included.
 """
 
 from libc.stdint cimport int64_t
+from libcpp.vector cimport vector
 
-from stagegrad.schedules._search.chain cimport FORWARD, INPUT, WEIGHT, Chain, Stage
+from stagegrad.schedules._search.chain cimport FORWARD, INPUT, WEIGHT, WHOLE, Chain, Stage
 from stagegrad.schedules._search.tools cimport (
     SENDS_KEPT,
     clear,
@@ -27,6 +28,21 @@ cdef class Peaks:
         self.chain = chain
         self.rows.resize(3 * chain.size * chain.microbatches)
         self.arrivals.resize(2 * chain.size * chain.microbatches)
+
+    def time_of(self, vector[int] passes):
+        """Return the time of an order of coded passes, or less if it deadlocks."""
+        cdef vector[int] done = vector[int](3 * self.chain.size)
+        cdef int code, part
+        for code in passes:
+            if not 0 <= code < 4 * self.chain.size:
+                raise ValueError("a pass of no stage")
+            part = 3 * (code >> 2) + (INPUT if code & 3 == WHOLE else code & 3)
+            done[part] += 1
+            if done[part] > self.chain.microbatches:
+                raise ValueError("a pass too many")
+        with nogil:
+            self.excess(passes.data(), passes.size())
+        return self.time
 
     cdef int64_t excess(self, int* passes, int count) noexcept nogil:
         # Returns the bytes by which the ranks are over, in all. Each rank's passes come in order.

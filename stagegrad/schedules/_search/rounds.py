@@ -28,7 +28,7 @@ _SEPARATE_PERCENT = 130  # of that, for the separate searches between them
 _GRADED_PERCENT = 65  # of both, for the search with the grades open
 _SKETCH_PERCENT = 15
 _TIGHTNESS = (50, 64, 45, 72, 57)  # for the first cuts, and then in turn. See `Chain.improve`.
-_NAMED_STEPS = 700  # for each pass of one of torch's orders
+_NAMED_STEPS = 300  # for each pass of one of torch's orders
 _CUT_TRIALS = 10_000
 _BORROWED_RULES = 6
 _TIE = 1e-13  # times this close are equal, and then less recomputation wins, then fewer stages
@@ -130,7 +130,8 @@ class _Search:
         self._cutter, self._layouts, self._steps_left = cutter, layouts, steps
         self._baselines = Baselines(cutter)
         layers = len(cutter.problem.layers)
-        self._trials = min(_CUT_TRIALS, 20 * layers**2, _CUT_TRIALS * 256 // layers)
+        affordable = _CUT_TRIALS * max(80, 8 * cutter.problem.ranks, layers // 4) // layers
+        self._trials = min(_CUT_TRIALS, 20 * layers**2, affordable)
         self._seeds = itertools.count(first_seed)
         self._tightness = itertools.cycle(_TIGHTNESS[::-1] if cutter.chooses else [100])
         self._entered: set[tuple[Layout, tuple[int, ...], tuple[int, ...]]] = set()
@@ -226,6 +227,6 @@ class _Search:
 
 
 def _steps_for(problem: Problem) -> int:
-    """Return the search's steps: few for a small problem, and more for up to 22 ranks."""
+    """Return the search's steps: few for a small problem, and more for up to 17 ranks."""
     size = min(problem.ranks * problem.microbatches, 64)
-    return _STEPS * size**2 // 64**2 * max(12, min(2 * problem.ranks - 4, 40)) // 12
+    return _STEPS * size**2 // 64**2 * max(12, min(2 * problem.ranks - 4, 30)) // 12
