@@ -128,7 +128,18 @@ def _parser() -> argparse.ArgumentParser:
     option("--sequences", _number(int, 1, 2**16), "N", "sequences in a microbatch", 1)
     option("--memory", _size, "SIZE", "memory of a rank, such as 80GiB (default: no limit)", None)
     estimate.add_argument("--checkpoint", action="store_true", help="checkpoint every block")
+    estimate.add_argument(
+        "--no-recompute",
+        action="store_true",
+        help="keep the fitted schedule from recomputing, as --checkpoint and --csv do too",
+    )
+    estimate.add_argument(
+        "--spread-output",
+        action="store_true",
+        help="cut the head into slices of the vocabulary, in the fitted schedule",
+    )
     option("--tflops", rate, "X", "TFLOP/s that a rank sustains", 400)
+    option("--memory-bandwidth", rate, "X", "GB/s within a rank, for recomputed norms", 2500)
     option("--link", rate, "X", "GB/s between two ranks", 25)
     option("--latency", amount, "X", "microseconds that any message takes", 20)
     option("--overhead", amount, "X", "microseconds that any pass of a stage takes", 100)

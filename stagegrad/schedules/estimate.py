@@ -6,16 +6,19 @@ import importlib.util
 import json
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from stagegrad._partition.spread.head import slices_for
 from stagegrad._plan.text import Amount, as_time, printable, table
 from stagegrad.schedules._cost import Cost
 from stagegrad.schedules._fit import DoesNotFitError, fit
 from stagegrad.schedules._named import NAMED
 from stagegrad.schedules._schedule import Schedule
 from stagegrad.schedules._simulate import simulate
+from stagegrad.schedules.planner import WORTH_SPREADING, Budget, spreading_gain
 from stagegrad.schedules.problem import check_size, cut_of_blocks, members
 from stagegrad.schedules.timeline import check_can_draw
 
@@ -30,20 +33,26 @@ def estimate(options: argparse.Namespace) -> Iterator[str]:
         check_can_draw()
     import transformers
 
-    from stagegrad.schedules._estimating.model import count_blocks, model_costs, read_config
+    from stagegrad.schedules._estimating.model import Rates, count_blocks, model_costs, read_config
 
     transformers.logging.set_verbosity_error()
     logging.getLogger("torch").setLevel(logging.CRITICAL)  # a fake kernel logs before it raises
     config = read_config(options.config)
-    check_size(count_blocks(config) + 2, options.ranks, options.microbatches)
+    slices = slices_for(options.ranks) if options.spread_output else 0
+    is_ruled_out = options.no_recompute or options.checkpoint or options.csv
+    recompute = options.memory is not None and not is_ruled_out
+    check_size(count_blocks(config) + 1 + max(1, slices), options.ranks, options.microbatches)
     dtype = getattr(torch, options.dtype)
     shape = options.sequences, options.tokens
     try:
-        model = model_costs(config, shape, dtype, options.checkpoint, options.tflops * 1e12)
+        rates = Rates(options.tflops * 1e12, options.memory_bandwidth * 1e9)
+        levers = {"checkpoints": options.checkpoint, "recompute": recompute, "slices": slices}
+        model = model_costs(config, shape, dtype, rates, **levers)
     except Exception as error:
         raise ValueError(
             f"this {config.model_type} model does not run on fake tensors "
-            f"({type(error).__name__}: {printable(str(error), 300)}). Check the config, or use "
+            f"({type(error).__name__}: {printable(str(error), 300)}). Check the config, "
+            f"{'leave out --spread-output, ' if slices else ''}or use "
             "stagegrad.schedules.measure and fit on the real layers."
         ) from error
 
@@ -56,7 +65,8 @@ def estimate(options: argparse.Namespace) -> Iterator[str]:
     problem = model.layers, options.ranks, options.microbatches
     try:
         fitted = fit(
-            *problem,
+            model.spread or model.layers,
+            *problem[1:],
             memory=options.memory,
             placement=options.placement,
             stages_per_rank=options.stages_per_rank,
@@ -67,7 +77,7 @@ def estimate(options: argparse.Namespace) -> Iterator[str]:
         raise ValueError(
             f"no schedule fits in {_size(options.memory)}. The least that would do is --memory "
             f"{tenths / 10}GiB, with {options.bytes_per_parameter:g} bytes for each parameter. Or "
-            f"use more ranks{'' if options.checkpoint else ', --checkpoint'} or fewer tokens."
+            f"use {', '.join(_unused_levers(options, recompute))} or fewer tokens."
         ) from error
 
     if options.csv:
@@ -75,10 +85,19 @@ def estimate(options: argparse.Namespace) -> Iterator[str]:
     if options.timeline:
         fitted.draw(options.timeline)
     schedules = _named_schedules(problem, settings) | {"fitted": fitted}
+    ideal = replace(fitted.problem, layers=tuple(model.layers)).ideal
+    budget = Budget(None if options.memory is None else [options.memory] * options.ranks)
+    gain = 0.0
+    if not slices:
+        gain = spreading_gain(
+            fitted, budget, slices_for(options.ranks), options.placement, options.stages_per_rank
+        )
     if options.json:
         about = {"note": _NOTE, "model_type": config.model_type, "parameters": model.parameters}
         figures = {name: _figures(one, options.memory) for name, one in schedules.items()}
-        yield json.dumps(about | {"ideal": fitted.problem.ideal, "schedules": figures})
+        spreading = {"slices": slices, "spreading_gain": None if slices else gain}
+        about |= {"tied": model.tied, **spreading}
+        yield json.dumps(about | {"ideal": ideal, "schedules": figures})
         return
 
     yield _NOTE
@@ -86,6 +105,7 @@ def estimate(options: argparse.Namespace) -> Iterator[str]:
     yield (
         f"{config.model_type}, {model.parameters / 1e9:.3g} billion parameters, {options.dtype}, "
         f"{'with' if options.checkpoint else 'no'} checkpointing"
+        f"{' but what the fitted schedule recomputes' if recompute else ''}"
     )
     yield (
         f"{options.ranks} ranks of {options.tflops:g} TFLOP/s and "
@@ -98,16 +118,40 @@ def estimate(options: argparse.Namespace) -> Iterator[str]:
     if config.model_type.startswith("llama4"):
         yield "This model's code runs every expert on every token, and is costed so."
     yield ""
-    yield from _comparison(schedules, options.memory)
+    yield from _comparison(schedules, ideal, options.memory)
     yield ""
     yield "The ideal is all the work, divided by the ranks."
     yield f"Memory includes {options.bytes_per_parameter:g} bytes for each parameter."
     yield "torch's schedules share the blocks evenly, with the embedding and the head at the ends."
     yield "Those after 1F1B have two stages on each rank."
+    if model.tied:
+        exchange = as_time(2 * model.tied / settings["bandwidth"])
+        yield (
+            "The embedding is tied to the head, and memory includes both copies. No step includes "
+            f"the exchange of their gradients, up to {exchange}."
+        )
+    if options.csv and not (options.no_recompute or options.checkpoint):
+        yield "--csv implies --no-recompute, since torch's runtime would not recompute."
     yield ""
-    yield f"The fitted cut. Layer 0 is the embedding, and layer {len(model.layers) - 1} the head."
+    head = len(model.layers) - 1
+    heads = (
+        f"layers {head}-{head + slices - 1} the head's slices"
+        if slices
+        else f"layer {head} the head"
+    )
+    yield f"The fitted cut. Layer 0 is the embedding, and {heads}."
     yield str(fitted)
+    if gain >= WORTH_SPREADING:
+        yield f"With --spread-output the step would be about {gain:.0%} shorter."
     yield from (f"Wrote {path}" for path in (options.csv, options.timeline) if path)
+
+
+def _unused_levers(options: argparse.Namespace, recompute: bool) -> Iterator[str]:
+    yield "more ranks"
+    if not options.spread_output:
+        yield "--spread-output"
+    if not (recompute or options.checkpoint):
+        yield "--checkpoint" if options.csv else "recomputation"
 
 
 def _size(amount: float) -> str:
@@ -131,11 +175,11 @@ def _fits(schedule: Schedule, memory: int | None) -> bool:
 
 
 def _figures(schedule: Schedule, memory: int | None) -> dict[str, object]:
-    names = "time", "bubble", "memory", "stages", "placement"
+    names = "time", "bubble", "memory", "stages", "placement", "recompute"
     return {name: getattr(schedule, name) for name in names} | {"fits": _fits(schedule, memory)}
 
 
-def _comparison(schedules: dict[str, Schedule], memory: int | None) -> list[str]:
+def _comparison(schedules: dict[str, Schedule], ideal: float, memory: int | None) -> list[str]:
     fitted = schedules["fitted"]
     left_out = [named.name for named in NAMED if named.name not in schedules]
     rows = [["schedule", "step", "to fitted", "bubble", "peak memory", ""]]
@@ -150,7 +194,6 @@ def _comparison(schedules: dict[str, Schedule], memory: int | None) -> list[str]
                 "" if _fits(schedule, memory) else "does not fit",
             ]
         )
-    ideal = fitted.problem.ideal
     rows.append(["ideal", as_time(ideal), f"{ideal / fitted.time:.2f}", "", "", ""])
     lines = table(rows, left=1)
     if left_out:

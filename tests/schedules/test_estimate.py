@@ -30,6 +30,7 @@ LLAMA_3_8B = TINY | {
     "num_key_value_heads": 8,
     "vocab_size": 128256,
 }
+ONE_BLOCK = LLAMA_3_8B | {"num_hidden_layers": 1}
 JOB = ["--ranks", "2", "--microbatches", "4", "--tokens", "512", "--tflops", "1"]
 
 
@@ -51,13 +52,13 @@ def run(capsys):
     return run
 
 
-def costs(settings, tokens, checkpoints=False):
+def costs(settings, tokens, traffic=1.0, **levers):
     from transformers import AutoConfig
 
-    from stagegrad.schedules._estimating.model import model_costs
+    from stagegrad.schedules._estimating.model import Rates, model_costs
 
     config = AutoConfig.for_model(**settings)
-    return model_costs(config, (1, tokens), torch.bfloat16, checkpoints, flop_rate=1.0)
+    return model_costs(config, (1, tokens), torch.bfloat16, Rates(1.0, traffic), **levers)
 
 
 def test_llama_costs_what_its_shapes_say():
@@ -74,9 +75,35 @@ def test_llama_costs_what_its_shapes_say():
 
 
 def test_a_checkpointed_llama_holds_far_more_for_w():
-    block = costs(LLAMA_3_8B, 4096, checkpoints=True).layers[1]
+    block = costs(ONE_BLOCK, 4096, checkpoints=True).layers[1]
     norms = 2 * 2 * 4096  # their weights' gradients are made in B, and wait
     assert (block.held_after_forward, block.held_after_input) == (32 * 2**20, 544 * 2**20 + norms)
+
+
+def test_each_grade_costs_what_it_does_again():
+    tokens, width, inner = 4096, 4096, 14336
+    block = costs(ONE_BLOCK, tokens, traffic=1 / 160, recompute=True).layers[1]
+    cheap, matmuls, everything = block.alternatives
+    added = [grade.input_pass - block.input_pass for grade in block.alternatives]
+    # The last matmul's result is not needed again, so it is neither kept nor recomputed.
+    products = 2 * tokens * width * (2 * width + 2 * 1024 + 2 * inner)
+    assert added[1:] == [products, products + 2 * width * tokens * (tokens + 1)]
+    # The activation and its product move 10 bytes for each inner unit. Two norms add to that.
+    assert 10 * inner + 48 * width < added[0] / 160 / tokens < 10 * inner + 128 * width
+    output, log_sums = 2 * tokens * width, 4 * tokens * 32
+    assert everything.held_after_forward == output
+    assert matmuls.held_after_forward == 2 * output + log_sums
+    kept = 2 * tokens * (2 * width + 2 * 1024 + 2 * inner)
+    assert cheap.held_after_forward == matmuls.held_after_forward + kept
+    assert {grade.forward for grade in block.alternatives} == {block.forward}
+
+
+def test_slices_share_the_heads_work_and_its_tied_weight():
+    model = costs(TINY | {"num_hidden_layers": 1, "tie_word_embeddings": True}, 64, slices=4)
+    head, slices = model.layers[-1], model.spread[2:]
+    assert len(slices) == 4 and model.tied == model.spread[0].parameters == 2 * 4096 * 256
+    assert sum(one.time for one in slices) == head.time
+    assert sum(one.parameters for one in slices) == head.parameters
 
 
 def test_experts_count_only_for_the_tokens_that_they_get():
@@ -105,14 +132,15 @@ def test_report_and_files(run, config, tmp_path):
     for _, step, memory, remark in rows:
         assert bool(remark) == (float(memory) > 75)
         assert remark or float(step) >= float(rows[-1][1])
-    assert "rank  stages  layers" in out
+    assert "rank  stages  layers" in out and "--csv implies --no-recompute" in out
     with (tmp_path / "plan.csv").open() as file:
         assert [row[0] for row in csv.reader(file)] == ["0F0", "1F0"]
     assert (tmp_path / "plan.png").stat().st_size > 1000
 
 
 def test_the_report_says_that_llama_4_runs_every_expert(run, config):
-    config.write_text(json.dumps(TINY | {"model_type": "llama4_text", "num_local_experts": 2}))
+    settings = {"model_type": "llama4_text", "num_local_experts": 2, "num_hidden_layers": 1}
+    config.write_text(json.dumps(TINY | settings))
     assert "every expert on every token" in run(config, *JOB)[1]
 
 
@@ -126,17 +154,34 @@ def test_json_has_the_figures_of_the_table(run, config):
         assert float(shown) == pytest.approx(1e3 * seconds, rel=0.01)
 
 
+def test_the_levers_change_the_fitted_row_alone(run, config):
+    config.write_text(json.dumps(TINY | {"vocab_size": 32768, "tie_word_embeddings": True}))
+    job = config, *JOB, "--bytes-per-parameter", 0, "--memory", "200MiB"
+    out = run(*job, "--no-recompute")[1]
+    assert re.search(r"With --spread-output the step would be about \d+% shorter", out)
+    assert "tied to the head" in out and "that recompute" not in out
+    spread = json.loads(run(*job[:-1], "70MiB", "--spread-output", "--json")[1])
+    fitted, usual = (spread["schedules"][name] for name in ("fitted", "1F1B"))
+    assert (spread["slices"], len(fitted["recompute"]), fitted["fits"]) == (2, 7, True)
+    assert set(fitted["recompute"]) != {"none"} and usual["recompute"] == ["none"] * 6
+    shown = re.search(r"^1F1B +([\d.]+) ms", out, re.MULTILINE)[1]
+    assert float(shown) == pytest.approx(1e3 * usual["time"], rel=0.01)
+
+
 def test_too_little_memory_names_an_amount_that_does(run, config):
+    config.write_text(json.dumps(TINY | {"num_hidden_layers": 2}))
     status, _, err = run(config, *JOB, "--memory", "1MB")
     assert status == 1
     assert run(config, *JOB, "--memory", re.search(r"--memory (\S+),", err)[1])[0] == 0
 
 
 @each("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_that_windows_saved_or_its_folder(run, config, encoding):
-    want = run(config, *JOB)
+def test_a_config_that_windows_saved_or_its_folder(config, encoding):
+    from stagegrad.schedules._estimating.model import read_config
+
+    want = read_config(str(config))
     config.write_text(json.dumps(TINY, indent=2), encoding, newline="\r\n")
-    assert run(config.parent, *JOB) == want and want[0] == 0
+    assert read_config(str(config.parent)) == want and want.hidden_size == 256
 
 
 @each(

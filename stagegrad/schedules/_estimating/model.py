@@ -1,7 +1,10 @@
 """Builds a transformers causal language model on fake tensors, and costs its layers."""
 
+import contextlib
+import functools
 import json
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,10 +15,11 @@ from torch.utils.checkpoint import checkpoint
 
 from stagegrad._partition.calls import Task
 from stagegrad._partition.layers import cut_model
+from stagegrad._partition.recomputation import recomputing
 from stagegrad._partition.trees import size_of
 from stagegrad._torch.dispatch import FakeTensorMode
-from stagegrad.schedules._cost import Cost
-from stagegrad.schedules._estimating.tally import Tally
+from stagegrad.schedules._cost import GRADES, Cost
+from stagegrad.schedules._estimating.tally import Tally, Work
 from stagegrad.schedules._measuring.likeness import description
 from stagegrad.schedules._measuring.trial import Trial
 
@@ -24,11 +28,20 @@ _CPU = torch.device("cpu")
 _LARGEST_CONFIG = 2**24
 
 
+class Rates(NamedTuple):
+    """What a rank sustains in a second."""
+
+    flops: float
+    traffic: float  # bytes to and from its memory
+
+
 class Model(NamedTuple):
     """The costs of the embedding, of each block, and of the head with the loss."""
 
     layers: list[Cost]
+    spread: list[Cost]  # the same with the head in slices, if that was asked for
     parameters: int  # their number, with tied ones counted once
+    tied: int  # the bytes that the embedding and the head share
     fuses_attention: bool
 
 
@@ -73,9 +86,19 @@ def count_blocks(config: Any) -> int:
 
 
 def model_costs(
-    config: Any, shape: tuple[int, int], dtype: torch.dtype, checkpoints: bool, flop_rate: float
+    config: Any,
+    shape: tuple[int, int],
+    dtype: torch.dtype,
+    rates: Rates,
+    *,
+    checkpoints: bool = False,
+    recompute: bool = False,
+    slices: int = 0,
 ) -> Model:
-    """Cost a microbatch of `shape`, sequences by tokens."""
+    """Cost a microbatch of `shape`, sequences by tokens.
+
+    With `checkpoints` every block is under one. With `recompute` each offers its grades.
+    """
     tally = Tally()
     attended = []
 
@@ -89,26 +112,72 @@ def model_costs(
     transformers.AttentionMaskInterface.register(_ATTENTION, _mask)
     fake = FakeTensorMode(allow_non_fake_inputs=True)
     model = _build(config, dtype, fake)
+    known: dict[Hashable, tuple[Cost, Any]] = {}
+
+    def costs(task: Task, slices: int) -> list[Cost]:
+        measured = cut_model(model, task, _CPU, slices=slices).for_measuring(task)
+        modules, value, layers = measured["modules"], measured["x"], []
+        for number, layer in enumerate(modules):
+            is_block = 0 < number < len(modules) - max(1, slices)
+            kind = description(getattr(layer, "costs_as", layer), value)
+            kind = kind, 0 if is_block else slices
+            if kind not in known:
+                trial = Trial(_forward(layer, checkpoints and is_block), value, _CPU)
+                output, work = trial.output(), tally.work(trial)
+                sent = 0 if number == len(modules) - 1 else size_of(output)
+                cost = _cost(work, rates, sent, size_of([*layer.parameters()]))
+                if recompute and is_block and hasattr(layer, "costs_as"):
+                    others = _graded_work(tally, layer, value)
+                    cost = _with_alternatives(cost, work, others, rates)
+                known[kind] = cost, output
+            cost, value = known[kind]
+            layers.append(cost)
+        return layers
+
     with fake:
         tokens = torch.zeros(shape, dtype=torch.long)
         inputs = {"input_ids": tokens, "labels": tokens, "use_cache": False}
         task = Task((), inputs, None, lambda output, _: output.loss)
-        measured = cut_model(model, task, _CPU).for_measuring(task)
-        modules, value, layers = measured["modules"], measured["x"], []
-        known: dict[Hashable, tuple[Cost, Any]] = {}
-        for number, layer in enumerate(modules):
-            is_last = number == len(modules) - 1
-            kind = description(getattr(layer, "costs_as", layer), value)
-            if kind not in known:
-                trial = Trial(
-                    _forward(layer, checkpoints and number > 0 and not is_last), value, _CPU
-                )
-                output, weights = trial.output(), size_of([*layer.parameters()])
-                sent = 0 if is_last else size_of(output)
-                known[kind] = tally.cost(trial, flop_rate, sent, weights), output
-            cost, value = known[kind]
-            layers.append(cost)
-    return Model(layers, sum(weight.numel() for weight in model.parameters()), bool(attended))
+        layers, spread = costs(task, 0), costs(task, slices) if slices else []
+    table, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tied = size_of([*{*table.parameters()} & {*head.parameters()}]) if head is not None else 0
+    count = sum(weight.numel() for weight in model.parameters())
+    return Model(layers, spread, count, tied, bool(attended))
+
+
+def _cost(work: Work, rates: Rates, sent: int, parameters: int) -> Cost:
+    forward, input_pass, weight_pass = (flops / rates.flops for flops in work.flops)
+    sizes: Any = {**work.sizes._asdict(), "sent": sent, "parameters": parameters}
+    return Cost(forward, input_pass, weight_pass, **sizes)
+
+
+def _graded_work(tally: Tally, block: Any, value: Any) -> dict[str, Work]:
+    def forward(grade: str, box: Any) -> Any:
+        with recomputing(block.costs_as, grade):
+            return block(box)
+
+    found = {}
+    for grade in GRADES[1:]:
+        with contextlib.suppress(RuntimeError):  # it writes to a result that would be kept
+            found[grade] = tally.work(Trial(functools.partial(forward, grade), value, _CPU))
+    return found
+
+
+def _with_alternatives(cost: Cost, plain: Work, others: dict[str, Work], rates: Rates) -> Cost:
+    """Add the grades that hold less than the one before.
+
+    The sustained rate of FLOPs allows for the norms and activations between matmuls. So what is
+    recomputed takes the longer of its FLOPs and its memory traffic.
+    """
+    alternatives, held = [], cost.held_after_forward
+    for grade, work in others.items():
+        other = _cost(work, rates, cost.sent, cost.parameters)
+        least = cost.input_pass + (work.traffic - plain.traffic) / rates.traffic
+        if other.held_after_forward < held:
+            held = other.held_after_forward
+            input_pass = max(other.input_pass, least)
+            alternatives.append(replace(other, input_pass=input_pass, recompute=grade))
+    return replace(cost, alternatives=tuple(alternatives))
 
 
 def _mask(batch_size: int, q_length: int, kv_length: int, dtype: torch.dtype, **_: Any) -> Tensor:
