@@ -55,6 +55,14 @@ class Blank(Tensor):
         return f"Blank({self.origin}, shape={tuple(self.shape)})"
 
 
+class Pending(Tensor):
+    """A tensor that is never computed. Each stage makes its own, so the cutter looks past it."""
+
+    def refuse(self, reader: str) -> NoReturn:
+        """Raise the error for a call that needs its values."""
+        raise NotImplementedError
+
+
 class Unsent:
     """An object that an earlier stage got from a tensor, and that no note can hold."""
 

@@ -76,6 +76,7 @@ class Layers:
 
     Attributes:
         count: The number of layers.
+        unspread: The same without the further slices of a spread output layer.
         outside: The tensors that the loss has a gradient for, and that are not the model's.
         head: What takes the place of a spread output layer, until `settle`.
     """
@@ -102,6 +103,7 @@ class Layers:
         self._parts: list[range] = []
         self._followed = self._plan.replayed
         self.count, self.outside = self._plan.count, self._plan.outside
+        self.unspread = self._plan.tail + 1
 
     @property
     def varies(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagegrad._partition.blanks import Unsent
+from stagegrad._partition.blanks import Pending, Unsent
 
 _NESTED = tuple, list, dict
 _PLAIN = frozenset({type(None), bool, int, float, str})
@@ -28,7 +28,7 @@ def leaves_of(value: Any, found: list[Any] | None = None) -> list[Any]:
             leaves_of(member, found)
         elif type(member) is slice:
             found += member.start, member.stop, member.step
-        else:
+        elif not isinstance(member, Pending):
             found.append(member)
     return found
 
@@ -68,7 +68,7 @@ class Codec:
     def encode(self, value: Any, number: Callable[[Any], int | None]) -> Any:
         """Return JSON's form of a value. `number` takes the tensors, and may take other objects."""
         kind = type(value)
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and not isinstance(value, Pending):
             return number(value)
         if kind in _PLAIN:
             return ["plain", value]
@@ -80,7 +80,7 @@ class Codec:
         if self._kinds.get(name) is kind:
             members = value.items() if isinstance(value, dict) else value
             return [name, *(self.encode(member, number) for member in members)]
-        if (code := number(value)) is not None:
+        if not isinstance(value, Pending) and (code := number(value)) is not None:
             return code
         self.unsent.append(name)
         return ["unsent", name]

@@ -27,6 +27,8 @@ from stagegrad._partition.recomputation import Recomputation
 from stagegrad._partition.replay import Run
 from stagegrad._partition.signatures import call_layer
 from stagegrad._partition.skeleton import Copies, Skeleton, joined, own_tensors, shallow
+from stagegrad._partition.spread.head import Head
+from stagegrad._partition.spread.logits import SpreadError
 from stagegrad._partition.stashes import Stashes
 from stagegrad._torch import modules as tables
 from stagegrad._torch.interception import never_traced, set_compiler
@@ -139,6 +141,11 @@ class Part:
     def settle(self) -> None:
         """Take up the modules that a wrapper has put in place of the stage's own."""
         for path, twin in self._twins.items():
+            if isinstance(twin, Head) and tables.has_call_hooks(twin):
+                raise SpreadError(
+                    f"wrap has put hooks on {path}, whose slices run only after its call",
+                    "Wrap each slice in it, or the whole stage",
+                )
             running = tables.child_table(self.copies.modules[path])
             for key, child in tables.child_table(twin).items():
                 inner = self._skeleton.first.get(joined(path, key))

@@ -50,7 +50,8 @@ class Planner:
         if cut_at is not None:
             lists = [[skeleton.first[name]] for name in cut_at]
         elif self._is_sequential and skeleton.slices:  # the loss calls them, so it is no chain
-            self._cut_at = list(tables.child_table(root))[1:]
+            keys = list(tables.child_table(root))
+            self._cut_at = keys[1 : keys.index(skeleton.slices[0].partition(".")[0]) + 1]
             lists = [[skeleton.first[name]] for name in self._cut_at]
         elif self._is_sequential:
             self._members = [skeleton.first[name] for name in tables.child_table(root)]

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from stagegrad._partition import operations
-from stagegrad._partition.blanks import ANOTHER_PATH, Blank, CutError
+from stagegrad._partition.blanks import ANOTHER_PATH, Blank, CutError, Pending
 from stagegrad._partition.blocks import block_behind
 from stagegrad._partition.calls import Carried, Task
 from stagegrad._partition.draws import Draws
@@ -106,6 +106,8 @@ class Run(TorchFunctionMode):
         kwargs = kwargs or {}
         if self._depth or (name := operations.name_of(func)) in operations.METADATA:
             return func(*args, **kwargs)
+        if self._plan.slices and args and isinstance(args[0], Pending):
+            return func(*args, **kwargs)  # every stage goes on to the slices, which are taped
         if captured := self._tree.captured:
             args, kwargs = replaced((args, kwargs), lambda one: captured.get(id(one), one))
         if name in operations.TEMPLATES:
@@ -214,6 +216,9 @@ class Run(TorchFunctionMode):
 
     def _function(self, name: str, apply: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         given = () if self._depth else leaves_of((args, kwargs))
+        for one in args if self._plan.slices else ():
+            if isinstance(one, Pending):  # its backward would never run
+                one.refuse(f"the autograd Function {name}")
         # A function among the arguments may read weights.
         if not any(
             self._is_tracked(one) if isinstance(one, Tensor) else callable(one) for one in given

@@ -30,7 +30,19 @@ def scaled_through_a_view(logits, y):
     return cross_entropy(logits, y)
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
 READERS = {
+    "Function Reversed": lambda z, y: cross_entropy(Reversed.apply(z), y),
+    "square": lambda z, y: cross_entropy(z, y) + (z.square().mean() if torch.is_tensor(z) else 0),
     "argmax": lambda z, y: (cross_entropy(z, y), {"hits": (z.detach().argmax(-1) == y).sum()}),
     "logsumexp": lambda z, y: cross_entropy(z, y) + torch.logsumexp(z, -1).mean(),
     "cat": lambda z, y: cross_entropy(torch.cat([z, z]), y.repeat(2, 1)),
@@ -73,6 +85,14 @@ def test_hooks_on_the_output_layer():
             for call in lambda: build(model), lambda: pipeline.step(X, Y):
                 with pytest.raises(ValueError, match="has a hook"):
                     call()
+
+    def hooked(stage):
+        for module in stage.children():
+            module.register_forward_hook(lambda *_: None)
+        return stage
+
+    with pytest.raises(ValueError, match=r"wrap has put hooks on 1.*Wrap each slice"):
+        spread(chain(), X, 2, target=Y, loss_fn=cross_entropy, wrap=hooked)
 
 
 def test_lora_is_taken_beside_the_output_layer_and_refused_on_it():

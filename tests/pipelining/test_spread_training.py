@@ -196,6 +196,36 @@ def test_autocast_a_scaler_and_a_head_that_is_frozen_later():
     assert_like_uncut(pipeline, uncut, torch.detach, rtol=0, atol=0)
 
 
+class Guessing(TwoHeads):
+    """Its labels and its mask come of its weights, so they are sent and not made again."""
+
+    def forward(self, x):
+        hidden = self.blocks[1](self.blocks[0](first := self.table(x)))
+        is_kept, labels = first[..., 0] > 0, first.argmax(-1)
+        return F.cross_entropy(self.head(hidden)[is_kept], labels[is_kept], reduction="sum")
+
+
+def test_labels_that_the_model_makes():
+    x = tokens(0)[0]
+    pipeline, uncut = spread(Guessing(), x, 4)
+    assert_step(pipeline, uncut, pipeline.step(x), uncut(x) / 2)
+
+
+def test_members_after_the_output_layer_and_the_same_dropout():
+    x, y = labelled(0)
+    model, options = chain().append(nn.Tanh()), {"target": y, "loss_fn": cross_entropy}
+    pipeline, uncut = spread(model, x, 4, **options)
+    assert_step(pipeline, uncut, pipeline.step(x, y), cross_entropy(uncut(x), y))
+    torch.testing.assert_close(pipeline.predict(x), uncut(x).detach())
+
+    pipeline, uncut = spread(chain().insert(1, nn.Dropout()), x, 5, **options)
+    losses = []
+    for one in pipeline, Pipeline(uncut, x, schedule=one_layer_each(5, 1), **options):
+        torch.manual_seed(0)
+        losses.append(one.step(x, y))
+    torch.testing.assert_close(*losses)
+
+
 class Largest(TorchDispatchMode):
     """The bytes of the largest tensor that an operator has returned."""
 

@@ -72,7 +72,7 @@ class Head(nn.Module):
     def forward(self, input: Tensor) -> Any:
         """Return the logits."""
         if not _wants_logits.get():
-            return Logits(self.path, self.slices(), self.out_features, input)
+            return Logits.of(self.path, self.slices(), self.out_features, input)
         parts: tuple[Tensor, ...] = ()
         for one in self.slices():
             input, parts = one(input, parts)

@@ -1,23 +1,26 @@
 """What a spread output layer returns: logits that are never computed whole.
 
-They note what is done to them, until a cross-entropy has the slices do it. They are no tensor, so
-the cutter sees only the slices' calls, and whatever else would read them is refused.
+They note what is done to them, until a cross-entropy has the slices do it. The cutter sees only
+the slices' calls, and whatever else would read them is refused.
 """
 
-import copy
 import math
 from collections.abc import Callable, Sequence
-from functools import partial, partialmethod
 from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from stagegrad._partition.blanks import Pending
 from stagegrad._partition.operations import METADATA, name_of
 from stagegrad._partition.spread.slices import TANH, Recipe, autocast_dtype
-from stagegrad._torch.interception import without_torch_functions
-from stagegrad._torch.tensors import version_of
+from stagegrad._torch.interception import (
+    is_in_unhandled_function,
+    tensor_without_memory,
+    without_torch_functions,
+)
+from stagegrad._torch.tensors import tree_leaves, version_of
 
 
 class SpreadError(ValueError):
@@ -28,83 +31,110 @@ class SpreadError(ValueError):
         super().__init__(f"spread_output=True cannot be used: {cause}. {last} spread_output out.")
 
 
-class Logits:
-    """The logits of a hidden state. `name` is the output layer's, and `width` its vocabulary."""
+class Logits(Pending):
+    """The logits of a hidden state."""
 
-    def __init__(self, name: str, slices: Sequence[nn.Module], width: int, hidden: Tensor) -> None:
-        self._name, self._slices, self._width, self._hidden = name, slices, width, hidden
-        self._version, self.device = _version(hidden), hidden.device
-        shape = hidden.shape[:-1]
-        # The hidden state's row at each place. The vocabulary is dimension `_dim`, of size 1 here.
-        self._tokens = torch.arange(shape.numel(), device=self.device).view(*shape, 1)
-        self._dim = len(shape)
-        cast = None if hidden.dtype == torch.float64 else autocast_dtype(self.device.type)
-        self.dtype = self._first_dtype = cast or hidden.dtype
-        self._recipe = Recipe(cast, (), torch.promote_types(self.dtype, torch.float32))
-        self._has_grad = torch.is_grad_enabled()
-        self._has_views = self._is_normalised = False
-        self._readers: list[str] = []  # shared with all that are made of these
+    _layer: str  # the output layer's name
+    _slices: Sequence[nn.Module]
+    _width: int  # of the vocabulary
+    _hidden: Tensor
+    _writes: int  # that the hidden state had had
+    _tokens: Tensor  # its row at each place. The vocabulary has size 1 here,
+    _dim: int  # and is this dimension.
+    _first_dtype: torch.dtype
+    _recipe: Recipe
+    _has_grad: bool
+    _readers: list[str]  # shared with all that are made of these
+    _has_views = _is_normalised = False
 
-    @property
-    def shape(self) -> torch.Size:
-        """That of the tensor that these stand for."""
-        sizes = self._tokens.shape
-        return torch.Size((*sizes[: self._dim], self._width, *sizes[self._dim + 1 :]))
+    @classmethod
+    def of(cls, layer: str, slices: Sequence[nn.Module], width: int, hidden: Tensor) -> "Logits":
+        """Return what the output layer would."""
+        shape, device = hidden.shape[:-1], hidden.device
+        cast = None if hidden.dtype == torch.float64 else autocast_dtype(device.type)
+        dtype = cast or hidden.dtype
+        return cls._made(
+            dtype,
+            _layer=layer,
+            _slices=slices,
+            _width=width,
+            _hidden=hidden,
+            _writes=_version(hidden),
+            _tokens=torch.arange(shape.numel(), device=device).view(*shape, 1),
+            _dim=len(shape),
+            _first_dtype=dtype,
+            _recipe=Recipe(cast, (), torch.promote_types(dtype, torch.float32)),
+            _has_grad=torch.is_grad_enabled(),
+            _readers=[],
+        )
 
-    def __repr__(self) -> str:
-        return f"Logits({self._name}, shape={tuple(self.shape)})"
+    @classmethod
+    def _made(cls, dtype: torch.dtype, **state: Any) -> "Logits":
+        with without_torch_functions():
+            shape = list(state["_tokens"].shape)
+            shape[state["_dim"]] = state["_width"]
+            made = tensor_without_memory(cls, shape, dtype, state["_tokens"].device)
+        vars(made).update(state)
+        return made
 
-    def __len__(self) -> int:
-        return self.shape[0]
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Logits({self._layer}, shape={tuple(self.shape)})"
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(name)
-        if name in METADATA:
-            return getattr(self._like(), name)
-        return partial(self._call, name) if callable(getattr(Tensor, name)) else self._call(name)
+    def __getitem__(self, index: Any) -> Any:
+        # Not through torch, so that the cutter's modes see a mask decide a shape.
+        return self._follow("getitem", index)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
+        if name in METADATA or name == "_base":
+            with without_torch_functions():
+                return func(*args, **kwargs)
         if args and isinstance(args[0], Logits):
-            return args[0]._call(name, *args[1:], **kwargs)
-        given = [*args, *kwargs.values()]
-        given += [one for many in given if isinstance(many, list | tuple) for one in many]
-        logits = next(one for one in given if isinstance(one, Logits))
+            return args[0]._follow(name, *args[1:], **kwargs)
         if name in ("to", "type_as") and len(args) == 2:  # they only lend their form
-            return func(args[0], logits._like(), **kwargs)
-        logits._refuse(name)
+            return func(args[0], args[1]._like(), **kwargs)
+        _first_of(args, kwargs).refuse(name)
 
-    def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        if name in METADATA or name.startswith("new_"):
-            return getattr(self._like(), name)(*args, **kwargs)
-        is_in_place = name.endswith("_") and name[:-1] in _ELEMENTWISE
-        handler = _HANDLERS.get(plain := name[:-1] if is_in_place else name)
-        result = None if handler is None else handler(self, plain, *args, **kwargs)
-        if result is None or (is_in_place and self._has_views):
-            self._refuse(name)
-        if is_in_place:
-            self._recipe = result._recipe
-        return self if is_in_place else result
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        _first_of(args, kwargs).refuse(str(func))
 
-    def _refuse(self, reader: str) -> NoReturn:
+    def refuse(self, reader: str) -> NoReturn:
+        """Raise the error for a call that needs the values."""
         raise SpreadError(
-            f"{reader.strip('_')} reads the logits of {self._name}, which never exist whole. They "
+            f"{reader.strip('_')} reads the logits of {self._layer}, which never exist whole. They "
             "may be reshaped, picked by token, cast, scaled by a number and soft-capped, and then "
             "go to one cross-entropy",
             "Compute anything else with predict()",
         )
 
+    def _follow(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if is_in_unhandled_function():
+            self.refuse("an autograd Function")
+        if name == "requires_grad":
+            return self._has_grad
+        if name.startswith("new_"):
+            return getattr(self._like(), name)(*args, **kwargs)
+        name = _OPERATORS.get(name, name)
+        is_in_place = name.endswith("_") and name[:-1] in _ELEMENTWISE
+        handler = _HANDLERS.get(plain := name[:-1] if is_in_place else name)
+        result = None if handler is None else handler(self, plain, *args, **kwargs)
+        if result is None or (
+            is_in_place and (self._has_views or result._has_grad != self._has_grad)
+        ):
+            self.refuse(name)
+        if is_in_place:
+            self._recipe = result._recipe
+        return self if is_in_place else result
+
     def _like(self) -> Tensor:
         """Return a tensor of the same form, which takes no memory."""
         return torch.empty((), dtype=self.dtype, device=self.device).expand(self.shape)
 
-    def _with(self, **changes: Any) -> "Logits":
-        made = copy.copy(self)
-        has_grad = self._has_grad and torch.is_grad_enabled()
-        vars(made).update({"_has_grad": has_grad, "_has_views": False} | changes)
-        return made
+    def _with(self, dtype: torch.dtype | None = None, **changes: Any) -> "Logits":
+        usual = {"_has_grad": self._has_grad and torch.is_grad_enabled(), "_has_views": False}
+        return self._made(dtype or self.dtype, **vars(self) | usual | changes)
 
     def _view(self, **changes: Any) -> "Logits":
         self._has_views = True
@@ -197,7 +227,7 @@ class Logits:
         recipe = self._recipe._replace(on_label=1 - smoothing, on_all=smoothing / self._width)
         first, *others = self._slices
         with torch.set_grad_enabled(self._has_grad and torch.is_grad_enabled()):
-            hidden, totals = first(self._hidden, None, recipe, labels, self._tokens.reshape(-1))
+            hidden, totals = first(self._hidden, None, recipe, labels, self._tokens)
             for one in others:
                 hidden, totals = one(hidden, totals, recipe, labels)
         losses = _reduced(totals, labels, self._width, weight, ignore_index, reduction)
@@ -208,16 +238,16 @@ class Logits:
         self, target: Tensor, weight: Tensor | None, smoothing: float, old: dict[str, Any]
     ) -> None:
         if self._readers:
-            self._refuse("a second cross-entropy")
+            self.refuse("a second cross-entropy")
         self._readers.append("cross-entropy")
         if target.dtype not in (torch.int64, torch.uint8):
-            self._refuse(f"a cross-entropy whose target is {target.dtype}, and not int64 labels,")
+            self.refuse(f"a cross-entropy whose target is {target.dtype}, and not int64 labels,")
         if weight is not None and smoothing:
-            self._refuse("a cross-entropy with both class weights and label smoothing")
+            self.refuse("a cross-entropy with both class weights and label smoothing")
         if given := [name for name, value in old.items() if value is not None]:
-            self._refuse(f"a cross-entropy with {given[0]}=")
-        if _version(self._hidden) != self._version:
-            raise SpreadError(f"the input of {self._name} is written to before the loss is taken")
+            self.refuse(f"a cross-entropy with {given[0]}=")
+        if _version(self._hidden) != self._writes:
+            raise SpreadError(f"the input of {self._layer} is written to before the loss is taken")
         wanted = (*self.shape[: self._dim], *self.shape[self._dim + 1 :])
         if target.shape != wanted:
             raise ValueError(f"Expected target size {list(wanted)}, got {list(target.shape)}")
@@ -240,6 +270,10 @@ def _reduced(
     way = "sum" if reduction == "mean" else reduction
     loss = F.nll_loss((scores * weights)[:, None], classes, ignore_index=1, reduction=way)
     return loss / weights.sum() if reduction == "mean" else loss
+
+
+def _first_of(args: Any, kwargs: Any) -> Logits:
+    return next(one for one in tree_leaves((args, kwargs)) if isinstance(one, Logits))
 
 
 def _dims_taken(item: Any) -> int:
@@ -265,11 +299,10 @@ _NAMES: dict[Callable[..., Any], Sequence[str]] = {
     Logits._cross_entropy: ("cross_entropy", "nll_loss"),
 }
 _HANDLERS = {name: handler for handler, names in _NAMES.items() for name in names}
-# Python looks its operators up on the class. Those without a handler are there to be refused.
-_OPERATORS = {"rmul": "mul", "imul": "mul_", "truediv": "div", "itruediv": "div_"}
-_OTHERS = (
-    "mul getitem setitem add radd sub rsub rtruediv neg abs pow matmul rmatmul eq ne lt le gt ge "
-    "bool float int iter array"
-)
-for _name in (*_OPERATORS, *_OTHERS.split()):
-    setattr(Logits, f"__{_name}__", partialmethod(Logits._call, _OPERATORS.get(_name, _name)))
+_OPERATORS = {
+    "__mul__": "mul",
+    "__rmul__": "mul",
+    "__imul__": "mul_",
+    "__truediv__": "div",
+    "__idiv__": "div_",
+}

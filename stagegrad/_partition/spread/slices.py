@@ -53,7 +53,7 @@ class Slice(nn.Linear):
         if recipe is None:
             return hidden, (*totals, F.linear(hidden, self.weight, self.bias))
         if tokens is not None:
-            hidden = hidden.reshape(-1, self.in_features).index_select(0, tokens)
+            hidden = hidden.reshape(-1, self.in_features).index_select(0, tokens.reshape(-1))
         with _autocast(hidden.device.type, recipe.autocast):
             logits = F.linear(hidden, self.weight, self.bias)
         with _autocast(hidden.device.type, None):

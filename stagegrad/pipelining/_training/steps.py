@@ -234,7 +234,7 @@ class Steps:
         conclude: Callable[[], Sequence[Number]],
     ) -> list[list[float]]:
         peers, last = self._peers, len(self._runtime.schedule.stages) - 1
-        with streams(start.seed, peers.device, self._model.layers.count, peers.rank) as begin:
+        with streams(start.seed, peers.device, self._model.layers.unspread, peers.rank) as begin:
 
             def forward(
                 stage: int, number: int, module: nn.Module, given: Carried | None

@@ -24,7 +24,9 @@ def streams(
     """Yield a function that starts the stream of a microbatch in a layer, and then put all back."""
 
     def start(microbatch: int, layer: int) -> None:
-        seed_torch(device, (seed + _ODD * (microbatch * layers + layer)) % 2**63)
+        # Slices of the output layer come on top, and their number must not change any mask.
+        number = microbatch * layers + layer if layer < layers else -1 - microbatch
+        seed_torch(device, (seed + _ODD * number) % 2**63)
 
     with random_state_kept(device):
         # Seeding these takes too long to be done for each layer.
