@@ -91,7 +91,7 @@ def _sleeping_linear(x: Tensor, weight: Tensor, bias: None) -> Tensor:
     """Take three blocks' time for the whole output layer, and a share of that for a slice."""
     time.sleep(seconds := 3 * BLOCK * len(weight) / CLASSES)
     sleep: Any = _Sleep.apply
-    output: Tensor = sleep(x, seconds) @ sleep(weight, seconds).T
+    output: Tensor = sleep(x, seconds) @ weight.T + sleep(weight[:, 0], seconds)
     return output
 
 
