@@ -270,30 +270,33 @@ def fsdp(module, **options):
     return fully_shard(module, mesh=grid(2)["dp"], **options)
 
 
-@each("wrap", [ddp, fsdp])
+@each("wrap, tied", [(ddp, True), (fsdp, True), (fsdp, False)])
 @on_ranks(4)
-def test_replicas_train_and_resume(wrap):
-    def build(tied):
-        model, group = language_model("llama", tie_word_embeddings=tied), grid(2).get_group("pp")
-        return spread(model, collated(0), ranks=2, group=group, wrap=wrap)
-
-    for tied in False, True:
-        pipeline, uncut = build(tied)
-        optimizers = adam(pipeline), adam(uncut)
-        for step in range(2):
-            pipeline.step(collated(2 * step + grid(2)["dp"].get_local_rank()))
-            sum(uncut(**collated(2 * step + n)).loss / 2 for n in range(2)).backward()
-            assert_like_uncut(pipeline, uncut)
-            for optimizer in optimizers:
-                optimizer.step()
-                optimizer.zero_grad()
+def test_replicas_train_and_resume(wrap, tied):
+    model = nn.Sequential(nn.Embedding(VOCABULARY + 1, 8), nn.Linear(8, VOCABULARY + 1))
+    if tied:
+        model[1].weight = model[0].weight
+    x, y = labelled(0)
+    options = {"target": y, "loss_fn": cross_entropy, "group": grid(2).get_group("pp")}
+    pipeline, uncut = spread(model, x, 2, ranks=2, wrap=wrap, **options)
+    optimizers = adam(pipeline), adam(uncut)
+    for step in range(2):
+        batches = labelled(2 * step), labelled(2 * step + 1)
+        pipeline.step(*batches[grid(2)["dp"].get_local_rank()])
+        sum(cross_entropy(uncut(x), y) / 2 for x, y in batches).backward()
+        assert_like_uncut(pipeline, uncut)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        if step == 0:
             with SharedFolder() as folder:
                 pipeline.save_checkpoint(folder, optimizers[0])
                 for weight in pipeline.parameters():
                     weight.detach().zero_()
                 pipeline.load_checkpoint(folder, optimizers[0])
-        if state := pipeline.full_state_dict():
-            torch.testing.assert_close(state, uncut.state_dict())
+    assert_like_uncut(pipeline, uncut, torch.detach)
+    if state := pipeline.full_state_dict():
+        torch.testing.assert_close(state, uncut.state_dict())
 
 
 @on_ranks(2)

@@ -1,20 +1,14 @@
 """A rank's rows of a weight that is spread over the ranks, as state dicts and files show them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import (
-    ChunkStorageMetadata,
-    MetadataIndex,
-    TensorProperties,
-)
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.tensor import DTensor
 
+from stagegrad._torch.chunks import RowChunks
 from stagegrad._torch.interception import NO_TORCH_FUNCTION, tensor_without_memory
-from stagegrad.pipelining._runtime.forms import local_part
 
 _aten = torch.ops.aten
 _BY_PART = (_aten.detach.default, _aten.clone.default, _aten._to_copy.default)
@@ -29,17 +23,10 @@ class Place(NamedTuple):
     is_copy: bool  # whether a rank has the whole weight, since it is tied
 
 
-class Rows(Tensor):
-    """Has the whole weight's shape. `torch.distributed.checkpoint` saves and loads it by parts.
-
-    Attributes:
-        parts: By their first rows. Each may be sharded in turn.
-        is_copy: Whether another rank has the whole weight, and saves it.
-    """
+class Rows(RowChunks):
+    """Has the whole weight's shape. `torch.distributed.checkpoint` saves and loads it by parts."""
 
     __torch_function__ = NO_TORCH_FUNCTION
-    parts: dict[int, Tensor]
-    is_copy: bool
 
     def __new__(cls, shape: Any, parts: Mapping[int, Tensor], is_copy: bool) -> "Rows":
         first = next(iter(parts.values()))
@@ -66,34 +53,6 @@ class Rows(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return Rows, (tuple(self.shape), self.parts, self.is_copy)
-
-    def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
-        return [chunk for chunk, _ in self._shards()]
-
-    def __create_write_items__(self, key: str, _: Any) -> list[WriteItem]:
-        return [
-            WriteItem(
-                MetadataIndex(key, chunk.offsets),
-                WriteItemType.SHARD,
-                tensor_data=TensorWriteData(
-                    chunk, TensorProperties.create_from_tensor(shard), self.shape
-                ),
-            )
-            for chunk, shard in self._shards()
-            if not self.is_copy
-        ]
-
-    def __get_tensor_shard__(self, index: MetadataIndex) -> Tensor:
-        return next(shard for chunk, shard in self._shards() if chunk.offsets == index.offset)
-
-    def _shards(self) -> Iterator[tuple[ChunkStorageMetadata, Tensor]]:
-        for start, part in self.parts.items():
-            offsets = [0] * part.dim()
-            if isinstance(part, DTensor):
-                offsets = list(part.__create_chunk_list__()[0].offsets)
-            offsets[0] += start
-            if (shard := local_part(part)).numel():
-                yield ChunkStorageMetadata(torch.Size(offsets), shard.shape), shard
 
 
 torch.serialization.add_safe_globals([Rows])  # as DTensor is, so that `torch.load` reads it
