@@ -109,6 +109,10 @@ class Form(NamedTuple):
             return torch.empty(self.shape, dtype=self.dtype, device=device)
         return torch.empty_permuted(self.shape, self.sent_order, dtype=self.dtype, device=device)
 
+    def in_sent_order(self, tensor: Tensor) -> Tensor:
+        """Return a view whose dimensions are as they are sent. That of a `buffer` is contiguous."""
+        return tensor if self.sent_order is None else tensor.permute(self.sent_order)
+
     def message(self, tensor: Tensor) -> Tensor:
         """Return what the transport is given for a tensor. For a `buffer`, that is a view."""
         if tensor.requires_grad:
@@ -117,8 +121,7 @@ class Form(NamedTuple):
             tensor = tensor.to_local()
         if tensor.layout != torch.strided:
             tensor = tensor.to_dense()
-        if self.sent_order is not None:
-            tensor = tensor.permute(self.sent_order)
+        tensor = self.in_sent_order(tensor)
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.resolve_conj().resolve_neg()
         return tensor.contiguous()
@@ -138,7 +141,7 @@ class Form(NamedTuple):
             )
             layout = meshes(self.mesh), self.placements
             buffer = DTensor.from_local(buffer, *layout, shape=shape, stride=strides)
-        return buffer.requires_grad_(self.requires_grad)
+        return buffer.requires_grad_() if self.requires_grad else buffer
 
     def for_module(self, received: Tensor) -> Tensor:
         """Give a tensor that has arrived the layout that was declared for it."""

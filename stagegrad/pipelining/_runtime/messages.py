@@ -7,7 +7,7 @@ A gradient needs none: it has the form of its tensor.
 
 import json
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -26,9 +26,17 @@ class Header(NamedTuple):
 
     forms: tuple[Form, ...]
     note: str
+    gradients: tuple[Form | None, ...]
+
+    @classmethod
+    def of(cls, forms: Iterable[Form], note: str) -> "Header":
+        """Return the header of tensors of these forms."""
+        forms = tuple(forms)
+        return cls(forms, note, tuple(map(Form.of_gradient, forms)))
 
 
 Headers: TypeAlias = dict[tuple[int, Hashable], Header | None]  # None if the sender had failed
+Packed: TypeAlias = tuple[Header, list[Tensor | None]]
 
 
 class ShapeError(RuntimeError):
@@ -78,7 +86,7 @@ class Messages:
             raise SenderError
         tensors: Any = tuple(
             form and form.tensor_of(buffer, meshes)  # type: ignore[arg-type]
-            for form, buffer in zip(self._forms(value), buffers, strict=True)
+            for form, buffer in zip(_forms(header, value), buffers, strict=True)
         )
         return Carried(tensors, header.note)
 
@@ -86,61 +94,49 @@ class Messages:
         """Let go of a value's buffers."""
         self._buffers.pop(value, None)
 
-    def pack(self, value: Value, carried: Carried) -> tuple[Header | None, list[Tensor | None]]:
-        """Return the header that a value needs, if any, and what is sent for each tensor."""
-        header = None
-        if value.is_gradient:
-            forms = self._forms(value)
-        elif self._key(value) not in self._headers:
-            header = Header(tuple(map(Form.of, carried.tensors)), carried.note)
-            forms = header.forms
-        else:
-            forms = self._forms(value)
-            _check(self._headers[self._key(value)], carried, value.cut)
+    def pack(self, value: Value, carried: Carried) -> Packed:
+        """Return a value's header, and what is sent for each tensor."""
+        header = self._headers.get(self._key(value))
+        if header is None:
+            header = Header.of(map(Form.of, carried.tensors), carried.note)
+        elif not value.is_gradient:
+            _check(header, carried, value.cut)
         return header, [
             form.message(form.placed(tensor)) if form and tensor is not None else None
-            for form, tensor in zip(forms, carried.tensors, strict=True)
+            for form, tensor in zip(_forms(header, value), carried.tensors, strict=True)
         ]
 
-    def send(
-        self, value: Value, rank: int, packed: tuple[Header | None, list[Tensor | None]] | None
-    ) -> None:
+    def send(self, value: Value, rank: int, packed: Packed | None) -> None:
         """Send what `pack` gave, with zeros for anything that is missing."""
         while self._unposted:
             self._post_next()
         header, tensors = packed or (None, [])
-        works, buffers = [], []
-        if self._key(value) not in self._headers:
-            self._headers[self._key(value)] = header
+        buffers: list[Any] = []
+        if (key := self._key(value)) not in self._headers:
+            self._headers[key] = header
             buffers += self._encoded(header)
-        for position, form in enumerate(self._forms(value)):
+        for position, form in enumerate(_forms(self._headers[key], value)):
             if form is not None:
                 tensor = tensors[position] if tensors else None
                 buffers.append(
                     form.message(self._buffer(form).zero_()) if tensor is None else tensor
                 )
-        for buffer in buffers:
-            works += self._peers.send(buffer, rank)
-        self._works[value], self._buffers[value] = works, list(buffers)
+        works = [work for buffer in buffers for work in self._peers.send(buffer, rank)]
+        self._works[value], self._buffers[value] = works, buffers
 
     def _key(self, value: Value) -> tuple[int, Hashable]:
         return value.cut, self._keys[value.microbatch]
 
-    def _forms(self, value: Value) -> Sequence[Form | None]:
-        header = self._headers[self._key(value)]
-        forms = header.forms if header else ()
-        return [form.of_gradient() for form in forms] if value.is_gradient else forms
-
     def _post_next(self) -> None:
         value, rank = self._unposted.popleft()
-        if self._key(value) not in self._headers:
-            self._headers[self._key(value)] = self._read_header(rank)
+        if (key := self._key(value)) not in self._headers:
+            self._headers[key] = self._read_header(rank)
         works: list[Any] = []
         buffers: list[Tensor | None] = []
-        for form in self._forms(value):
+        for form in _forms(self._headers[key], value):
             buffers.append(buffer := form and self._buffer(form))
             if form and buffer is not None:
-                works += self._peers.receive(form.message(buffer), rank)
+                works += self._peers.receive(form.in_sent_order(buffer), rank)
         self._works[value], self._buffers[value] = works, buffers
 
     def _buffer(self, form: Form) -> Tensor:
@@ -162,7 +158,7 @@ class Messages:
         length = int.from_bytes(start[:_LENGTH_BYTES])
         rest = self._read(max(0, _LENGTH_BYTES + length - _HEADER_BYTES), rank)
         found = json.loads(start[_LENGTH_BYTES:] + rest)
-        return found and Header(tuple(map(Form.from_json, found[0])), found[1])
+        return found and Header.of(map(Form.from_json, found[0]), found[1])
 
     def _read(self, size: int, rank: int) -> bytes:
         buffer = torch.empty(size, dtype=torch.uint8, device=self._peers.device)
@@ -171,8 +167,11 @@ class Messages:
         return buffer.cpu().numpy().tobytes() if size else b""
 
 
-def _check(header: Header | None, carried: Carried, stage: int) -> None:
-    assert header is not None  # or this rank would have stopped computing
+def _forms(header: Header | None, value: Value) -> Sequence[Form | None]:
+    return () if header is None else header.gradients if value.is_gradient else header.forms
+
+
+def _check(header: Header, carried: Carried, stage: int) -> None:
     forms, tensors = header.forms, carried.tensors
     if (len(forms), header.note) != (len(tensors), carried.note) or not all(
         map(Form.describes, forms, tensors)

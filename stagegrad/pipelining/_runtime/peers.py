@@ -12,6 +12,9 @@ from torch import Tensor
 T = TypeVar("T")
 Number: TypeAlias = float | Tensor  # a tensor stands for all of its elements, wherever it is
 
+_USUAL_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
+_TABLE_TAG = 1  # keeps a table's rows apart from the messages of a step
+
 
 class Failure(NamedTuple):
     """An error, as it is told to the other ranks."""
@@ -53,12 +56,12 @@ class Peers:
     def send(self, tensor: Tensor, rank: int) -> list[Any]:
         """Start to send a contiguous tensor, and return what to wait for."""
         group: Any = self.group or dist.group.WORLD
-        return [group.send([_bytes_of(tensor)], rank, 0)] if tensor.numel() else []
+        return [group.send([_sendable(tensor)], rank, 0)] if tensor.numel() else []
 
     def receive(self, tensor: Tensor, rank: int) -> list[Any]:
         """Start to receive into a contiguous tensor, and return what to wait for."""
         group: Any = self.group or dist.group.WORLD
-        return [group.recv([_bytes_of(tensor)], rank, 0)] if tensor.numel() else []
+        return [group.recv([_sendable(tensor)], rank, 0)] if tensor.numel() else []
 
     @contextlib.contextmanager
     def exchanging(self) -> Iterator[None]:
@@ -92,8 +95,21 @@ class Peers:
             return [own.tolist()]
         rows = own.new_empty(self.size, len(own))
         with self.exchanging():
-            dist.all_gather(list(rows), own, self.group)
+            if self.device.type == "cpu":
+                self._swap(rows, own)
+            else:
+                dist.all_gather(list(rows), own, self.group)
             return rows.tolist()
+
+    def _swap(self, rows: Tensor, own: Tensor) -> None:
+        """Send a row straight to every rank, where gloo's collective would go round a ring."""
+        group: Any = self.group or dist.group.WORLD
+        others = [rank for rank in range(self.size) if rank != self.rank]
+        works = [group.recv([rows[rank]], rank, _TABLE_TAG) for rank in others]
+        works += [group.send([own], rank, _TABLE_TAG) for rank in others]
+        rows[self.rank] = own
+        for work in works:
+            work.wait()
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Add the other ranks' tensors to a contiguous one, and return it."""
@@ -106,7 +122,7 @@ class Peers:
         """Fill a contiguous tensor with that of one rank, and return it."""
         if self.size > 1 and tensor.numel():
             with self.exchanging():
-                dist.broadcast(_bytes_of(tensor), group=self.group, group_src=rank)
+                dist.broadcast(_sendable(tensor), group=self.group, group_src=rank)
         return tensor
 
     def outcome(
@@ -133,7 +149,9 @@ class Peers:
         return raising_together(self.agree)
 
 
-def _bytes_of(tensor: Tensor) -> Tensor:
+def _sendable(tensor: Tensor) -> Tensor:
+    if tensor.dtype in _USUAL_DTYPES:
+        return tensor
     # NCCL lacks some dtypes, such as int16.
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
