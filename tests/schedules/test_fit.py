@@ -14,6 +14,7 @@ from schedule_judge import cuts, optimum, parsed, placements, random_problem, re
 from support import each
 
 from stagegrad.schedules import Cost, fit, simulate
+from stagegrad.schedules._search.cuts import Cutter
 from stagegrad.schedules.planner import Budget, Layout, shortfall
 from stagegrad.schedules.problem import Problem
 
@@ -141,6 +142,13 @@ def test_a_heavy_head_gets_fewer_layers_beside_it():
     assert fit(layers, 2, 12, placement="line").stages[1] == (8, 9, 10, 11)
 
 
+def test_light_layers_after_coarse_ones_get_a_lap_of_their_own():
+    embedding, light = Cost(0, 0, 0, 1, 1), Cost(0.3, 0.3, 0.3, 1, 1)
+    problem = Problem.parse([embedding, *[LAYER] * 16, *[light] * 4], 4, 8, 0, 0, None)
+    cut = Cutter(problem, Budget(), None).by_laps(Layout(tuple(range(4)) * 3))
+    assert cut == (3, *[2] * 7, *[1] * 4)
+
+
 def test_the_cut_avoids_a_large_message():
     layers = [Cost(1, 1, 1, 1, 1, sent=size) for size in (1, 1, 1000, 1, 1, 1)]
     assert len(fit(layers, 2, 4, bandwidth=10).stages[0]) != 3
@@ -185,7 +193,7 @@ def test_every_machine_and_thread_finds_the_same_schedule():
     for thread in threads:
         thread.join()
     # A change to the search changes this digest. A change of machine must not.
-    assert [digest[:12] for digest in found] == ["407b16d7b1e8"] * 2
+    assert [digest[:12] for digest in found] == ["af8c15575ab9"] * 2
 
 
 @each("scale", [0.0, 5e-324, 1e-9, 1e14])

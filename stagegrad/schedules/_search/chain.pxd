@@ -111,6 +111,7 @@ cdef class Chain:
     cdef int64_t _early_work(self, int rank, int64_t room) noexcept nogil
     cdef bint change(self, uint64_t* random) noexcept nogil
     cdef bint _shift(self, uint64_t* random) noexcept nogil
+    cdef bint _even_out(self, uint64_t* random, int more) noexcept nogil
     cdef bint save(self, int stage, int more) noexcept nogil
     cdef void _level_out(self, int aim) noexcept nogil
     cdef int64_t _score(self, int aim) noexcept nogil

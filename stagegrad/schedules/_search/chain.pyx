@@ -183,19 +183,42 @@ cdef class Chain:
         return self.bound + self.spread + uneven
 
     cdef bint change(self, uint64_t* random) noexcept nogil:
-        # Moves layers, or has one stage or a run of them recompute more or less.
+        # Moves layers, or has some stages recompute more or less.
         cdef int first, last, more, stage
         cdef bint changed = False
         if self.savings.empty() or not self.is_fixed and below(random, 2) == 0:
             return self._shift(random)
-        first = last = below(random, self.size)
         more = 2 * below(random, 2) - 1
+        if below(random, 3) == 0:
+            return self._even_out(random, more)
+        first = last = below(random, self.size)
         if below(random, 4) == 0:
             last = below(random, self.size)
         if below(random, 4) == 0:
             more *= 1 + below(random, self.choices[first].layers)
         for stage in range(min(first, last), max(first, last) + 1):
             changed |= self.save(stage, more)
+        return changed
+
+    cdef bint _even_out(self, uint64_t* random, int more) noexcept nogil:
+        # The busiest ranks recompute less, which helps only if they all do, or the others more.
+        # A late stage holds its bytes the shortest, so it is the first to give up a saving.
+        cdef int64_t work, busy = self.busiest - self.busiest // (16 << below(random, 5))
+        cdef int rank, first, laps, lap, place
+        cdef int skipped = below(random, 2) * below(random, self.size)
+        cdef bint changed = False
+        for rank in range(self.ranks):
+            first, work = self.starts[rank], 0
+            laps = self.starts[rank + 1] - first
+            for lap in range(laps):
+                work += self.stages[self.local[first + lap]].took[FORWARD]
+                work += self.stages[self.local[first + lap]].took[WHOLE]
+            if (work >= busy) == (more < 0):
+                for lap in range(skipped, skipped + laps):
+                    place = first + (lap % laps if more > 0 else laps - 1 - lap % laps)
+                    if self.save(self.local[place], more):
+                        changed = True
+                        break
         return changed
 
     cdef bint save(self, int stage, int more) noexcept nogil:

@@ -1,6 +1,7 @@
 """The cuts from which the search starts, and the ones that need the least memory."""
 
 import bisect
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ import numpy as np
 from stagegrad._numbers import MOST_BYTES
 from stagegrad.schedules._cost import Cost
 from stagegrad.schedules._search.chain import Aim, Chain
+from stagegrad.schedules._search.laps import Laps
 from stagegrad.schedules._search.savings import order_savings, useful_costs
 from stagegrad.schedules._stages import Ticks
 from stagegrad.schedules.problem import Problem, members
@@ -95,6 +97,7 @@ class Cutter:
             [self._convert(cost, own) for cost in costs]
             for costs, own in zip(self._costs, weights, strict=True)
         ]
+        self._times = [one.forward + one.input_pass + one.weight_pass for one, *_ in self._layers]
 
     @property
     def chooses(self) -> bool:
@@ -159,10 +162,18 @@ class Cutter:
         if aim == Aim.LEAN:
             shares = [one.after_forward + one.resident + one.weights for *_, one in self._layers]
         else:
-            shares = [one.forward + one.input_pass + one.weight_pass for one, *_ in self._layers]
+            shares = self._times
         chain = self.chain(layout, layout.cut or _equal_shares(shares, len(layout.owners)))
         chain.improve(aim, steps, seed, tightness)
         return chain
+
+    def by_laps(self, layout: Layout) -> tuple[int, ...] | None:
+        """Return a cut whose laps are balanced each by itself, if there is one to choose."""
+        return None if layout.cut else self._laps.cut(len(layout.owners) // self.problem.ranks)
+
+    @functools.cached_property
+    def _laps(self) -> Laps:
+        return Laps(self._times, self.problem.ranks)
 
     def start(self, layout: Layout, trials: int, tightness: int = 100) -> Chain | None:
         """Return a good cut in which a microbatch fits, if there is any."""

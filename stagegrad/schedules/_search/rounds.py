@@ -23,9 +23,9 @@ from stagegrad.schedules._search.savings import least_grade
 from stagegrad.schedules.problem import Problem
 
 # A step is the work of weighing one stage's next pass.
-_STEPS = 150_000_000  # for 8 ranks, in the search of all sizes together
-_SEPARATE_PERCENT = 130  # of that, for the separate searches between them
-_GRADED_PERCENT = 65  # of both, for the search with the grades open
+_STEPS = 135_000_000  # for 8 ranks, in the search of all sizes together
+_SEPARATE_PERCENT = 110  # of that, for the separate searches between them
+_GRADED_PERCENT = 80  # of both, for the search with the grades open
 _SKETCH_PERCENT = 15
 _TIGHTNESS = (50, 64, 45, 72, 57)  # for the first cuts, and then in turn. See `Chain.improve`.
 _NAMED_STEPS = 300  # for each pass of one of torch's orders
@@ -78,7 +78,10 @@ def cutters_for(problem: Problem, budget: Budget, grades: Sequence[str] | None) 
 
 def search(cutters: Sequence[Cutter], layouts: Sequence[Layout], sizes: int) -> Schedule | None:
     """Return the fastest schedule that fits. `sizes` is how many numbers of stages are possible."""
-    found = [one for cutter in cutters for one in _search(cutter, cutters[0], layouts, sizes)]
+    found: list[Plan | Schedule] = []
+    winners: list[Candidate] = []
+    for cutter in cutters:
+        found += _search(cutter, cutters[0], layouts, sizes, winners)
     close = _best_time(found) + 2 * cutters[0].rounding
     schedules = [
         one.schedule() if isinstance(one, Plan) else one for one in found if one.time <= close
@@ -96,8 +99,9 @@ def sketch(cutter: Cutter, layouts: Sequence[Layout]) -> float:
 
 
 def _search(
-    cutter: Cutter, plain: Cutter, layouts: Sequence[Layout], sizes: int
+    cutter: Cutter, plain: Cutter, layouts: Sequence[Layout], sizes: int, winners: list[Candidate]
 ) -> list[Plan | Schedule]:
+    """Return the best of each size and of all, which joins the `winners` of earlier searches."""
     problem, finalists = cutter.problem, []
     found: list[Plan | Schedule] = []
     steps = _steps_for(problem) * (_GRADED_PERCENT if cutter.chooses else 100) // 100
@@ -113,7 +117,10 @@ def _search(
     if len(groups) > 1 and finalists:
         joint = _Search(cutter, layouts, steps, first_seed=1000)
         joint.candidates = finalists
+        for winner in winners if cutter.chooses else ():
+            joint.adopt(winner)
         found += joint.run(_JOINT_ROUNDS, _best_time(found))
+        winners.append(joint.candidates[0])
     return found
 
 
@@ -152,6 +159,18 @@ class _Search:
             if searched and not any(chain.taken) and searched.start(layout, self._trials):
                 continue
             self.candidates += [self._enter(layout, chain, style) for style in styles]
+            if cut := cutter.by_laps(layout):
+                chain = self._graded(layout, cut, _TIGHTNESS[1] if cutter.chooses else 100)
+                if chain.shortfall <= 0 and not self._has(layout, chain):
+                    self.candidates.append(self._enter(layout, chain, Style.EAGER))
+
+    def adopt(self, other: Candidate) -> None:
+        """Go on with another search's candidate, which may need only a little recomputation."""
+        chain = self._cutter.chain(other.layout, other.greedy.chain.cut)
+        if chain.shortfall <= 0:
+            self.candidates.append(candidate := self._enter(other.layout, chain, other.style))
+            candidate.greedy.learn(other.greedy)
+            candidate.is_new = False
 
     def run(self, rounds: Sequence[_Round], to_beat: float) -> list[Plan | Schedule]:
         """Return the fastest that fit. Those of torch's that cannot beat the time are left out."""
@@ -218,12 +237,20 @@ class _Search:
         return best
 
     def _recut(self, parent: Candidate) -> Iterator[Candidate]:
+        cutter, layout = self._cutter, parent.layout
         for aim, trials in (Aim.EVEN, 0), (Aim.FAST, self._trials), (Aim.EVEN, self._trials):
-            seed = next(self._seeds)
             tightness = next(self._tightness)
-            chain = self._cutter.balanced(parent.layout, aim, trials, seed, tightness)
-            if chain.bound < parent.time and not self._has(parent.layout, chain):
-                yield self._enter(parent.layout, chain, parent.style)
+            if cutter.chooses and not trials:
+                chain = self._graded(layout, parent.greedy.chain.cut, tightness)
+            else:
+                chain = cutter.balanced(layout, aim, trials, next(self._seeds), tightness)
+            if chain.bound < parent.time and not self._has(layout, chain):
+                yield self._enter(layout, chain, parent.style)
+
+    def _graded(self, layout: Layout, cut: tuple[int, ...], tightness: int) -> Chain:
+        """Return a cut as it is, with grades to suit it."""
+        fixed, seed = layout._replace(cut=cut), next(self._seeds)
+        return self._cutter.balanced(fixed, Aim.FAST, self._trials // 3, seed, tightness)
 
 
 def _steps_for(problem: Problem) -> int:
