@@ -45,6 +45,7 @@ SECTIONS: dict[str, tuple[str, Callable[[torch.device], str]]] = {
     "device": ("Pipeline on one device", one_device.table),
     "emulated": ("Steps on more ranks, whose layers sleep", emulated.table),
     "schedules": ("Simulated steps, as a ratio to torch's 1F1B", schedules.table),
+    "jobs": ("Modelled steps of language models, as a ratio to 1F1B", schedules.jobs_table),
     "compiled": ("Under Inductor, as a ratio to the unsplit compiled backward", compiled.table),
     "functions": ("With defer_matmuls, as a ratio to Tensor.backward", functions.table),
 }

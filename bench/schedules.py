@@ -1,19 +1,23 @@
 """Simulated steps of fitted schedules beside torch's, and the CPU time that fitting takes.
 
 The paper's settings use the profiled times of "Zero Bubble Pipeline Parallelism"
-(arXiv 2401.10241, Table 9). Nothing here runs a model, so the device does not matter.
+(arXiv 2401.10241, Table 9). The jobs are modelled by `estimate`. Nothing here runs a model, so the
+device does not matter.
 """
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from bench.harness import markdown, unit
+from stagegrad._partition.spread.head import slices_for
 from stagegrad.schedules import Cost, Schedule, fit, simulate
+from stagegrad.schedules.problem import cut_of_blocks, members
 
 TORCHS = [
     "GPipe",
@@ -118,6 +122,85 @@ def table(device: torch.device) -> str:
 
     steps = ["1F1B, ms", "ZBV", "torch's best", "Fitted"]
     return markdown(["Setting", "Ranks x microbatches", *steps, "Its bubble", "CPU s"], rows())
+
+
+class Job(NamedTuple):
+    """A language model in bfloat16, on `estimate`'s default ranks and links."""
+
+    model: tuple[str, int, int, int, int, int]  # its type, and the sizes in `_SIZES`
+    ranks: int
+    microbatches: int
+    tokens: int
+    gib: int
+    bytes_per_parameter: int = 16
+
+    def steps(self) -> tuple[list[float | None], float]:
+        """Return the steps to 1F1B's, as each lever is added, and the last fit's CPU time."""
+        layers, spread = _costs(self.model, self.tokens, self.ranks)
+        stages = members(cut_of_blocks(len(layers), self.ranks))
+        usual = simulate(layers, *self[1:3], "1F1B", stages=stages, **_LINK)
+        settings: Any = {
+            "memory": self.gib * 2**30,
+            "parameter_copies": self.bytes_per_parameter / 2,
+        }
+        steps: list[float | None] = []
+        for costs, recompute in (layers, False), (layers, True), (spread, True):
+            start = time.process_time()
+            try:
+                step = fit(
+                    costs, self.ranks, self.microbatches, recompute=recompute, **settings, **_LINK
+                ).time
+                steps.append(step / usual.time)
+            except ValueError:
+                steps.append(None)
+        return [*steps, usual.problem.ideal / usual.time], time.process_time() - start
+
+
+_SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "vocab_size",
+)
+_LINK: Any = {"latency": 20e-6, "overhead": 100e-6, "bandwidth": 25e9}
+LLAMA_8B = "llama", 4096, 14336, 32, 32, 128256
+JOBS = {
+    "Llama 8B, 64 GiB": Job(LLAMA_8B, 8, 32, 4096, 64),
+    "Llama 8B, 40 GiB": Job(LLAMA_8B, 8, 32, 4096, 40),
+    "Llama 8B, 28 GiB": Job(LLAMA_8B, 8, 32, 4096, 28),
+    "Qwen3 4B, 24 GiB": Job(("qwen3", 2560, 9728, 36, 32, 151936), 8, 32, 4096, 24),
+    "Llama 70B, 72 GiB": Job(("llama", 8192, 28672, 80, 64, 128256), 16, 16, 4096, 72, 6),
+    "Llama 8B, 32k tokens, 72 GiB": Job(LLAMA_8B, 8, 16, 32768, 72),
+}
+
+
+@functools.cache
+def _costs(model: Any, tokens: int, ranks: int) -> tuple[list[Cost], list[Cost]]:
+    from transformers import AutoConfig
+
+    from stagegrad.schedules._estimating.model import Rates, model_costs
+
+    kind, *sizes = model
+    settings: Any = {
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "tie_word_embeddings": kind == "qwen3",
+    }
+    config = AutoConfig.for_model(kind, **dict(zip(_SIZES, sizes, strict=True)), **settings)
+    levers: Any = {"recompute": True, "slices": slices_for(ranks)}
+    return model_costs(config, (1, tokens), torch.bfloat16, Rates(400e12, 2.5e12), **levers)[:2]
+
+
+def jobs_table(device: torch.device) -> str:
+    """Return each job's steps, as ratios to that of 1F1B without checkpoints, in any memory."""
+    rows = []
+    for title, job in JOBS.items():
+        steps, seconds = job.steps()
+        cells = ["none fits" if step is None else f"{step:.3f}" for step in steps]
+        rows.append([title, f"{job.ranks} x {job.microbatches}", *cells, f"{seconds:.1f}"])
+    levers = ["No lever", "Recomputing", "Spread too", "Ideal"]
+    return markdown(["Job", "Ranks x microbatches", *levers, "CPU s"], rows)
 
 
 class Fitting:
