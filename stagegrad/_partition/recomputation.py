@@ -6,25 +6,32 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from stagegrad._partition.notes import tensors_of
 from stagegrad._torch import operators
 from stagegrad._torch.checkpoints import trimmed_contexts
 from stagegrad._torch.interception import running_checkpoint
-from stagegrad._torch.modules import tensor_tables
+from stagegrad._torch.modules import CALL, forward_hook_tables, tensor_tables
 from stagegrad._torch.tensors import version_of
 
-
-def _keeps_attention(_: Any, operator: Any, *args: Any, **kwargs: Any) -> bool:
-    # A kernel that is skipped draws no numbers, which would change the masks that follow it.
-    return operators.is_attention(operator) and not operators.drops_out(operator, args, kwargs)
+_GATES = {"forward", CALL}
+_RECORDERS = "transformers.utils.output_capturing"
 
 
-def _keeps_matmuls(context: Any, operator: Any, *args: Any, **kwargs: Any) -> bool:
-    is_product = operators.is_product(operators.schema_name(operator))
-    return is_product or _keeps_attention(context, operator, *args, **kwargs)
+def _keeps_attention(_: Any, operator: Any, /, *args: Any, **kwargs: Any) -> bool:
+    # A kernel that is skipped writes to no argument, and draws no numbers, which would change the
+    # masks that follow it.
+    return operators.is_attention(operator) and not (
+        operators.writes(operator) or operators.drops_out(operator, args, kwargs)
+    )
+
+
+def _keeps_matmuls(context: Any, operator: Any, /, *args: Any, **kwargs: Any) -> bool:
+    if operators.is_product(operators.schema_name(operator)):
+        return not operators.writes(operator)
+    return _keeps_attention(context, operator, *args, **kwargs)
 
 
 # By grade, which operators' results are kept.
@@ -34,6 +41,15 @@ _POLICIES = {"cheap": _keeps_matmuls, "matmuls": _keeps_attention, "all": None}
 def recomputes(grades: Iterable[str]) -> bool:
     """Whether any of these grades recomputes anything."""
     return any(grade != "none" for grade in grades)
+
+
+def has_only_recorders(module: nn.Module) -> bool:
+    """Whether it has forward hooks, and all are those by which `transformers` gathers outputs.
+
+    They stay on a model, and do nothing once its forward pass has ended.
+    """
+    hooks = (hook for table in forward_hook_tables(module) for hook in table.values())
+    return {getattr(hook, "__module__", None) for hook in hooks} == {_RECORDERS}
 
 
 class Recomputation:
@@ -71,7 +87,9 @@ def recomputing(module: nn.Module, grade: str) -> Iterator[None]:
 
 
 def _checkpointed(module: nn.Module, grade: str) -> Callable[..., Any]:
-    forward, tables = module.forward, [tensor_tables(part)[1] for part in module.modules()]
+    forward, parts = module.forward, list(module.modules())
+    tables = [table for part in parts if isinstance(table := tensor_tables(part)[1], dict)]
+    state = [*map(vars, parts), *tables]
     eager: dict[str, Any] = {}
     compiled: dict[str, Any] = {}
     if (policy := _POLICIES[grade]) is not None:
@@ -88,9 +106,8 @@ def _checkpointed(module: nn.Module, grade: str) -> Callable[..., Any]:
         inputs = [one for one in tensors_of(args, kwargs) if not one.is_inference()]
         buffers = [one for table in tables if table for one in tensors_of(table)]
         versions = [*map(version_of, buffers)]
-        result = checkpoint(
-            lambda *_: forward(*args, **kwargs), *inputs, use_reentrant=False, **eager
-        )
+        call = _Repeatable(functools.partial(forward, *args, **kwargs), state)
+        result = checkpoint(call, *inputs, use_reentrant=False, **eager)
         if versions != [*map(version_of, buffers)]:
             raise RuntimeError(
                 f"The schedule has a {type(module).__name__} recompute, and that has updated a "
@@ -100,3 +117,35 @@ def _checkpointed(module: nn.Module, grade: str) -> Callable[..., Any]:
         return result
 
     return checkpointed
+
+
+class _Repeatable:
+    """A call that is repeated with the attributes and buffers that it first met.
+
+    By then a later microbatch may have set others, or the call itself.
+    """
+
+    def __init__(self, call: Callable[[], Any], tables: list[dict[str, Any]]) -> None:
+        self._call, self._tables = call, tables
+        self._first: list[dict[str, Any]] | None = None
+
+    def __call__(self, *_: Tensor) -> Any:
+        now = [table.copy() for table in self._tables]
+        for held in now:  # these belong to one run of a stage, and would keep its tensors
+            for name in _GATES:
+                held.pop(name, None)
+        if self._first is None:
+            self._first = now
+            return self._call()
+        try:
+            self._put(self._first)
+            return self._call()
+        finally:
+            self._put(now)
+
+    def _put(self, contents: list[dict[str, Any]]) -> None:
+        for table, held in zip(self._tables, contents, strict=True):
+            table.update(held)
+            if len(table) > len(held):
+                for name in table.keys() - held.keys() - _GATES:
+                    del table[name]

@@ -12,6 +12,7 @@ from torch import Tensor
 from stagegrad._partition.calls import Task
 from stagegrad._partition.notes import tensors_of
 from stagegrad._partition.plan import Plan
+from stagegrad._partition.recomputation import has_only_recorders
 from stagegrad._partition.replay import Args, Kwargs
 from stagegrad._partition.sandbox import random_state_kept, seed_torch
 from stagegrad._partition.skeleton import Skeleton
@@ -30,6 +31,11 @@ def repeatable_blocks(skeleton: Skeleton, plan: Plan, task: Task) -> set[str]:
         return set(run.repeatable())
 
 
+def _only_records(trial: Trial, plan: Plan, path: str) -> bool:
+    hooked = plan.hooked.intersection(trial.skeleton.within(path))
+    return bool(hooked) and all(has_only_recorders(trial.modules[one]) for one in hooked)
+
+
 class _Call(NamedTuple):
     args: Args
     kwargs: Kwargs
@@ -39,12 +45,16 @@ class _Call(NamedTuple):
 class _Run(TrialRun):
     def __init__(self, trial: Trial, plan: Plan, task: Task) -> None:
         super().__init__(trial, plan, range(plan.count), None, task)
-        self._stashes: dict[str, Stashes] = {}
+        self._stashes = {
+            path: Stashes(trial.modules[path].modules())
+            for path in plan.blocks & plan.opaque
+            if path in plan.compiled or _only_records(trial, plan, path)
+        }
         self._calls: dict[str, _Call | None] = {}  # of the blocks that may be repeatable
 
     def _call_model(self) -> Any:
-        for path in self._plan.blocks & self._plan.compiled:  # now that the gates are in them
-            self._stashes[path] = Stashes(self._trial.modules[path].modules())
+        for path, stashes in self._stashes.items():  # now that the gates are in the modules
+            stashes.of_modules = Stashes(self._trial.modules[path].modules()).of_modules
         return super()._call_model()
 
     def _opaque(self, path: str, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:

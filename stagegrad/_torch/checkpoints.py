@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
+from stagegrad._torch.dispatch import TorchDispatchMode
 from stagegrad._torch.interception import running_checkpoint
 
 _MODULE = "torch.utils.checkpoint"
@@ -49,23 +50,48 @@ def trimmed_contexts(policy: Callable[..., bool]) -> tuple[Any, Any]:
     saved: list[Any] = []
 
     def noting(context: Any, operator: Any, *args: Any, **kwargs: Any) -> bool:
-        if (is_kept := policy(context, operator, *args, **kwargs)) and not context.is_recompute:
+        if not context.is_recompute:
             kept.append((operator, len(saved[0])))
-        return is_kept
+        return True
 
-    first, again = create_selective_checkpoint_contexts(noting)  # type: ignore[no-untyped-call]
+    first, again = create_selective_checkpoint_contexts(noting)
 
     @contextlib.contextmanager
     def trimming() -> Iterator[None]:
         frame = _frame_of(running_checkpoint())
         saved.append(frame.weak_holders)
-        with first:
+        with _Selection(policy, first):
             yield
         while frame.early_stop and kept and kept[-1][1] == len(frame.weak_holders):
             results = first.storage[kept.pop()[0]]
             results.pop() if isinstance(results, list) else results.popitem()  # a list until 2.12
 
-    return trimming(), again
+    return trimming(), _Selection(policy, again)
+
+
+class _Selection(TorchDispatchMode):
+    """Shows a selective checkpoint's mode only the operators that are kept, and have a gradient.
+
+    torch finds a result by how often its operator has run. A cache that only one of the two passes
+    fills, such as a rotary table or autocast's, would shift that count.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, policy: Callable[..., bool], mode: Any) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._policy, self._mode = policy, mode
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        has_gradient = any(isinstance(one, Tensor) and one.requires_grad for one in args)
+        if has_gradient and self._policy(None, func, *args, **kwargs):
+            return self._mode.__torch_dispatch__(func, types, args, kwargs)
+        return func(*args, **kwargs)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -103,7 +129,7 @@ def kept_tensors(nodes: Iterable[object]) -> list[Tensor]:
 
 def _is_a_checkpoints(value: object) -> bool:
     # torch_remat, which torchtitan uses, saves a region's tensors with hooks of its own.
-    return str(getattr(value, "__module__", None)).startswith((_MODULE, "torch_remat."))
+    return str(getattr(value, "__module__", None)).startswith((_MODULE, "torch_remat.", __name__))
 
 
 def _is_random_state(tensor: Tensor) -> bool:

@@ -62,6 +62,11 @@ def is_attention(operator: Any) -> bool:
     return _ATTENTION.search(schema_name(operator)) is not None
 
 
+def writes(operator: Any) -> bool:
+    """Whether an operator writes to an argument, such as `out=`."""
+    return bool(getattr(getattr(operator, "_schema", None), "is_mutable", False))
+
+
 def drops_out(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Whether an attention kernel is given a rate of dropout."""
     names = (one.name for one in getattr(getattr(operator, "_schema", None), "arguments", ()))

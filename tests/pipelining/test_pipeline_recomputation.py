@@ -16,6 +16,7 @@ from support.ranks import WIDTH, batch, grid, mlp, mse, on_ranks, whole
 from support.replicas import Checkpointed, ddp, sharded
 from torch import nn
 
+from stagegrad._partition.recomputation import recomputing
 from stagegrad.pipelining import FittedSchedule, Pipeline, PipelineStage
 from stagegrad.schedules import Cost, measure, simulate
 
@@ -83,9 +84,16 @@ def test_a_grade_repeats_only_its_work_and_changes_no_bit(grade, matmuls, attent
     assert seen.count(kernel) - plain.count(kernel) == attentions * calls
 
 
-@each("kind, casts", [("llama", True), ("gpt2", False)])
-def test_a_language_model_recomputes_bit_for_bit(kind, casts):
-    model = language_model(kind, **{"resid_pdrop": 0.3} if kind == "gpt2" else {})
+@each(
+    "kind, casts, settings",
+    [
+        ("llama", True, {}),
+        ("gpt2", False, {"resid_pdrop": 0.3}),
+        ("mixtral", False, {"output_router_logits": True, "num_local_experts": 2}),  # by hooks
+    ],
+)
+def test_a_language_model_recomputes_bit_for_bit(kind, casts, settings):
+    model = language_model(kind, **settings)
     x, _, mask = tokens(0, length=32, rows=16)
     inputs = {"input_ids": x, "attention_mask": mask, "labels": x.masked_fill(mask == 0, -100)}
     with torch.autocast("cpu", enabled=casts):
@@ -149,6 +157,88 @@ def test_a_layer_with_hooks_or_a_checkpoint_is_left_alone():
 def test_a_result_that_is_written_to_is_not_kept():
     layer = nn.Sequential(mlp(), nn.ReLU(inplace=True), mlp())
     assert list(offered(layer)) == ["none", "all"]
+
+
+class Second(Habit):
+    def __init__(self, index):
+        super().__init__(None)
+        self.index = index
+
+    def forward(self, x):
+        return self.mlp(self.norm(x) if self.index else x)
+
+
+def test_a_layer_is_not_trusted_for_its_likeness_to_another():
+    x = batch(0, lengths=(256,))[0].requires_grad_()
+    first, second = measure([Second(0), Second(1)], x, progress=False)
+    assert first.alternatives
+    assert not second.alternatives
+
+
+class Noise(torch.autograd.Function):
+    """Its second gradient is zero, but for the order of a kernel's additions."""
+
+    source = random.Random(0)
+
+    @staticmethod
+    def forward(ctx, x, bias):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, torch.tensor([Noise.source.gauss(0, 1e-9) for _ in range(WIDTH)])
+
+
+def test_a_gradient_that_is_noise_or_overflows_rules_out_no_grade():
+    class Noisy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mlp, self.bias = mlp(), nn.Parameter(torch.zeros(WIDTH))
+            self.root = nn.Parameter(torch.zeros(()))
+
+        def forward(self, x):
+            return self.mlp(Noise.apply(x, self.bias)) + self.root.sqrt()
+
+    assert list(offered(Noisy())) == ["none", "cheap", "all"]
+
+
+class Cached(nn.Module):
+    """Its first call makes a table with a matmul, as a rotary embedding does."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.tables = nn.Parameter(torch.randn(WIDTH, WIDTH)), {}
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        if not self.tables:
+            self.tables[0] = torch.ones(len(x), 1) @ torch.ones(1, WIDTH)
+        self.calls = self.calls + 1
+        return ((x + self.tables[0]) @ self.weight * self.calls).sin()
+
+
+@each("grade", GRADES)
+def test_a_recomputation_is_not_misled_by_a_cache_or_by_a_later_call(grade):
+    plain, x = Cached(), torch.randn(4, WIDTH)
+    layer = copy.deepcopy(plain)
+    with recomputing(layer, grade):
+        for one in plain, layer:
+            (one(x) + one(x)).sum().backward()
+    assert torch.equal(layer.weight.grad, plain.weight.grad)
+    assert layer.calls == plain.calls
+
+
+def test_a_kernel_that_writes_to_an_argument_runs_again():
+    class Writes(nn.Linear):
+        def forward(self, x):
+            with torch.no_grad():
+                torch.mm(x, self.weight, out=(gate := torch.zeros_like(x)))
+            return super().forward(x * gate).sin()
+
+    layer, x = Writes(WIDTH, WIDTH), torch.randn(4, WIDTH, requires_grad=True)
+    want = torch.autograd.grad(layer(x).sum(), x)
+    with recomputing(layer, "cheap"):
+        assert torch.equal(*torch.autograd.grad(layer(x).sum(), x), *want)
 
 
 SCALE = contextvars.ContextVar("scale", default=1.0)

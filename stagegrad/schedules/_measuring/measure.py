@@ -22,7 +22,7 @@ from stagegrad._plan.text import printable
 from stagegrad._torch import allocations
 from stagegrad.schedules._cost import Cost
 from stagegrad.schedules._measuring.gauges import Times, check_allocator, read_memory, time_passes
-from stagegrad.schedules._measuring.grades import safe_grades
+from stagegrad.schedules._measuring.grades import candidate_grades, safe_grades
 from stagegrad.schedules._measuring.likeness import description
 from stagegrad.schedules._measuring.trial import Sizes, Trial
 
@@ -173,13 +173,13 @@ class _Walk:
         recompute: bool,
     ) -> None:
         """Run the next layer, and measure it unless it is like an earlier one."""
-        looks = description(_subject(layer), self._value), loss_fn is None, recompute
-        alike = self._known.setdefault(looks, [])
+        subject = _subject(layer)
+        looks = description(subject, self._value), loss_fn is None
         parameters = size_of(list(layer.parameters()))
         spread, keywords = arguments_for(layer, self._value, self._kwargs)
 
         def forward(grade: str, inputs: tuple[Any, ...]) -> Any:
-            with recomputing(_subject(layer), grade):
+            with recomputing(subject, grade):
                 output = layer(*inputs, **keywords)
             return output if loss_fn is None else loss_fn(output, target)
 
@@ -189,12 +189,13 @@ class _Walk:
         trial = trial_in("none")
         modules = [layer, loss_fn] if isinstance(loss_fn, nn.Module) else [layer]
         with self._standing_in(modules, trial) as flops:
-            # Settings do not show everything, so the work is compared too.
+            # Settings do not show everything, so the work and the habits are compared too.
+            grades = candidate_grades(subject, (spread, keywords), trial) if recompute else ()
+            alike = self._known.setdefault((looks, grades), [])
             kind = next((k for k in alike if abs(k.flops - flops) <= _FLOP_TOLERANCE * flops), None)
             if kind is None:
                 alike.append(kind := _Kind(modules, flops, {"none": (plain := _Grade.of(trial))}))
-                given = _subject(layer), (spread, keywords), trial_in
-                for name, other in safe_grades(*given).items() if recompute else ():
+                for name, other in safe_grades(subject, grades, trial_in).items():
                     grade = _Grade.of(other)
                     if grade.sizes.held_after_forward < plain.sizes.held_after_forward:
                         kind.grades[name] = grade
