@@ -193,7 +193,7 @@ def test_every_machine_and_thread_finds_the_same_schedule():
     for thread in threads:
         thread.join()
     # A change to the search changes this digest. A change of machine must not.
-    assert [digest[:12] for digest in found] == ["af8c15575ab9"] * 2
+    assert [digest[:12] for digest in found] == ["cbd4569cd801"] * 2
 
 
 @each("scale", [0.0, 5e-324, 1e-9, 1e14])

@@ -25,10 +25,12 @@ from stagegrad.schedules.problem import Problem
 # A step is the work of weighing one stage's next pass.
 _STEPS = 135_000_000  # for 8 ranks, in the search of all sizes together
 _SEPARATE_PERCENT = 110  # of that, for the separate searches between them
-_GRADED_PERCENT = 80  # of both, for the search with the grades open
+_LEAST_PERCENT = 20  # for one of them, or finer layers, with more sizes, would plan worse
+_GRADED_PERCENT = 80  # of the steps, for the search with the grades open
 _SKETCH_PERCENT = 15
 _TIGHTNESS = (50, 64, 45, 72, 57)  # for the first cuts, and then in turn. See `Chain.improve`.
 _NAMED_STEPS = 300  # for each pass of one of torch's orders
+_STYLES = tuple(Style)
 _CUT_TRIALS = 10_000
 _BORROWED_RULES = 6
 _TIE = 1e-13  # times this close are equal, and then less recomputation wins, then fewer stages
@@ -106,6 +108,8 @@ def _search(
     found: list[Plan | Schedule] = []
     steps = _steps_for(problem) * (_GRADED_PERCENT if cutter.chooses else 100) // 100
     share = min(steps, steps * _SEPARATE_PERCENT // (100 * sizes))
+    if not cutter.chooses:
+        share = max(share, steps * _LEAST_PERCENT // 100)
     groups = [list(same) for _, same in itertools.groupby(layouts, lambda one: len(one.owners))]
     for group in groups:
         passes = 2 * len(group[0].owners) * problem.microbatches / problem.ranks
@@ -145,7 +149,7 @@ class _Search:
         self.candidates: list[Candidate] = []
 
     def enter_layouts(
-        self, searched: Cutter | None = None, styles: Iterable[Style] = Style
+        self, searched: Cutter | None = None, styles: Sequence[Style] = _STYLES
     ) -> None:
         """Start with a cut of each layout that has one that fits, in every style.
 
@@ -163,6 +167,10 @@ class _Search:
                 chain = self._graded(layout, cut, _TIGHTNESS[1] if cutter.chooses else 100)
                 if chain.shortfall <= 0 and not self._has(layout, chain):
                     self.candidates.append(self._enter(layout, chain, Style.EAGER))
+                    if not cutter.chooses and Style.WAVES in styles:
+                        # Waves need stages that are alike. Tuning would lose those early, by luck.
+                        fixed = layout._replace(cut=cut)
+                        self.candidates.append(self._enter(fixed, chain, Style.WAVES))
 
     def adopt(self, other: Candidate) -> None:
         """Go on with another search's candidate, which may need only a little recomputation."""
