@@ -30,6 +30,8 @@ from torch.distributed.tensor import DTensor
 
 from stagegrad.pipelining import PipelineStage, build_stage
 
+# Each takes seconds, which every rank would otherwise spend again.
+_IMPORTED_ONCE = ["stagegrad.pipelining", "pytest", "transformers.modeling_utils", "peft"]
 TIMEOUT = 300  # seconds for one test, on a loaded machine
 
 # ---- Processes
@@ -89,7 +91,7 @@ class Ranks:
 
     def _start(self):
         context = multiprocessing.get_context(self._start_method)
-        context.set_forkserver_preload(["stagegrad.pipelining", "pytest"])
+        context.set_forkserver_preload(_IMPORTED_ONCE)
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
