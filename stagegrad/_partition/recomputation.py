@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -36,11 +36,6 @@ def _keeps_matmuls(context: Any, operator: Any, /, *args: Any, **kwargs: Any) ->
 
 # By grade, which operators' results are kept.
 _POLICIES = {"cheap": _keeps_matmuls, "matmuls": _keeps_attention, "all": None}
-
-
-def recomputes(grades: Iterable[str]) -> bool:
-    """Whether any of these grades recomputes anything."""
-    return any(grade != "none" for grade in grades)
 
 
 def has_only_recorders(module: nn.Module) -> bool:

@@ -110,7 +110,7 @@ class Pipeline(Weights):
             _check_layers(studied.layers.count, settings, peers.size)
         reserved = max(everyone.gather(copied_bytes(batch, peers.device)))
         planner = Planner(studied.layers, settings, peers, everyone)
-        schedule = planner.cut(model, example.task, reserved)
+        schedule = planner.cut(model, example.task, reserved, studied.weighing.watches)
         local = take_local_model(model, studied.layers, schedule, wrap, peers)
         super().__init__(model, local, peers)
 

@@ -47,6 +47,7 @@ class Schedule:
         bound: A time that no order of these stages on these ranks can beat, in any memory.
         problem: The costs, with their alternatives, and the links that it was planned for.
         program: The instructions that run it, from which `time` and `memory` come.
+        advice: What would make the step faster, if anything is known. It is printed.
     """
 
     stages: tuple[tuple[int, ...], ...]
@@ -60,11 +61,17 @@ class Schedule:
     problem: Problem = field(compare=False)
     program: Program = field(compare=False)
     _spans: tuple[tuple[Span, ...], ...] = field(compare=False)  # aligned with the actions
+    advice: str = field(default="", compare=False)
 
     @property
     def bubble(self) -> float:
         """The share of the step for which the average rank is idle."""
         return math.fsum(map(self._idle, range(len(self.actions)))) / len(self.actions)
+
+    @property
+    def recomputes(self) -> bool:
+        """Whether any layer does."""
+        return set(self.recompute) != {"none"}
 
     @property
     def passes(self) -> Order:
@@ -80,7 +87,7 @@ class Schedule:
 
     def write_csv(self, path: str | os.PathLike[str]) -> None:
         """Write the actions, a row for each rank, as torch's runtime and torchtitan load them."""
-        if set(self.recompute) != {"none"}:
+        if self.recomputes:
             raise ValueError(
                 "This schedule recomputes some layers, which a CSV file cannot say. torch's "
                 "runtime would not recompute them, and would exceed the memory. Fit with "
@@ -125,7 +132,8 @@ class Schedule:
                     Amount(self.memory[rank]).as_bytes(),
                 ]
             )
-        return "\n".join([self._headline(), *table(rows, left=3), *self._recomputed()])
+        lines = self._headline(), *table(rows, left=3), *self._recomputed(), self.advice
+        return "\n".join(filter(None, lines))
 
     def __repr__(self) -> str:
         return (

@@ -15,7 +15,7 @@ from torch.distributed.pipelining.stage import _normalize_model_output_as_tuple 
 from stagegrad._engine.arguments import to_flag
 from stagegrad._partition.blocks import layers_in
 from stagegrad._partition.calls import Carried
-from stagegrad._partition.recomputation import Recomputation, recomputes
+from stagegrad._partition.recomputation import Recomputation
 from stagegrad._torch import fsdp
 from stagegrad._torch.tensors import tree_map_only
 from stagegrad.pipelining._adapters.stage import Adapter
@@ -184,7 +184,7 @@ def _in_forward_context(stage: Any, number: int, module: nn.Module) -> Callable[
 def _recomputation(stage: Adapter, schedule: Schedule) -> Recomputation:
     """Find a stage's layers, if the schedule has any of them recompute."""
     grades = [schedule.recompute[layer] for layer in schedule.stages[stage.stage_index]]
-    if not recomputes(grades):
+    if set(grades) == {"none"}:
         return Recomputation({})
     found = layers_in(stage.core.module, len(grades))
     if found is None:

@@ -8,7 +8,6 @@ from torch import nn
 
 from stagegrad._engine.arguments import to_flag
 from stagegrad._numbers import to_amount, to_count, to_limits
-from stagegrad._partition.recomputation import recomputes
 from stagegrad.pipelining._training.inputs import digest
 from stagegrad.schedules import Schedule
 from stagegrad.schedules.problem import MOST_FORWARDS
@@ -50,7 +49,7 @@ class Settings:
                     f"{schedule.microbatches} microbatches, and there are {ranks} and "
                     f"{count}. Leave it out, to have a new one fitted."
                 )
-            if recomputes(schedule.recompute) and self.recompute is False:
+            if schedule.recomputes and self.recompute is False:
                 raise ValueError(
                     "The schedule recomputes, and recompute is False. Leave one of the two out."
                 )

@@ -43,6 +43,14 @@ def fit_within(
     return _fit(problem, limits, planner.choose_layouts(problem), tied)
 
 
+def with_advice(schedule: Schedule, limits: Limits, slices: int) -> Schedule:
+    """Note if the step would gain from having its last layer in slices."""
+    gain = planner.spreading_gain(schedule, limits.budget(), slices)
+    advice = f"With spread_output=True the step would be about {gain:.0%} shorter."
+    is_worth = gain >= planner.WORTH_SPREADING
+    return dataclasses.replace(schedule, advice=advice) if is_worth else schedule
+
+
 def refit(schedule: Schedule, costs: Sequence[Cost], link: Link, limits: Limits) -> Schedule:
     """Return a schedule of the same cut and placement for other costs, or raise.
 

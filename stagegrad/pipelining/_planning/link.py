@@ -1,6 +1,7 @@
 """Times each hop between the ranks, and a pass that does no work, on the runtime itself."""
 
 import statistics
+import time
 from typing import NamedTuple
 
 import torch
@@ -30,10 +31,10 @@ def measure_link(peers: Peers, message: int) -> Link:
     if peers.size == 1:
         return Link()
     size = min(max(message, _SMALLEST), _LARGEST)
-    (overhead, empty), (_, loaded) = _round_trips(peers, 1), _round_trips(peers, size // 4)
+    (overhead, empty), (busy, loaded) = _round_trips(peers, 1), _round_trips(peers, size // 4)
     pairs = zip(empty, loaded, strict=True)
     rates = (size / (slow - fast) if slow > fast else None for fast, slow in pairs)
-    return Link(empty, overhead, tuple(rates))
+    return Link(empty, busy if peers.device.type == "cpu" else overhead, tuple(rates))
 
 
 def _round_trips(peers: Peers, numbers: int) -> tuple[float, tuple[float, ...]]:
@@ -53,9 +54,13 @@ def _round_trips(peers: Peers, numbers: int) -> tuple[float, tuple[float, ...]]:
     runtime = Runtime(stages, plan, peers, remembers=True)
     passes, hops = [], []
     for _ in range(_ROUNDS):
+        began = time.thread_time()
         runtime.run(Work(forward, [0], has_backward=True))
+        # A CPU also moves the messages, so all that its thread does counts.
+        busy = (time.thread_time() - began) / (2 * len(stages))
         timed = sorted((one for row in runtime.timeline() for one in row), key=lambda p: p.stage)
-        passes.append(statistics.mean(one.end - one.start for one in timed))
+        on_device = statistics.mean(one.end - one.start for one in timed)
+        passes.append(busy if peers.device.type == "cpu" else on_device)
         # Each difference is on one rank's clock.
         inner, outer = (
             [

@@ -1,5 +1,6 @@
 """Finds the schedule that all ranks run, and keeps it within the limits as the steps change."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,10 +10,10 @@ from torch import nn
 
 from stagegrad._partition.calls import Task
 from stagegrad._partition.layers import Layers
-from stagegrad._partition.recomputation import recomputes
+from stagegrad._partition.spread.head import slices_for
 from stagegrad._partition.trees import size_of, tensors_in
 from stagegrad.pipelining._planning.arguments import Settings
-from stagegrad.pipelining._planning.fitting import Limits, checked, fit_within, refit
+from stagegrad.pipelining._planning.fitting import Limits, checked, fit_within, refit, with_advice
 from stagegrad.pipelining._planning.link import Link, measure_link
 from stagegrad.pipelining._planning.measuring import (
     free_memory,
@@ -51,8 +52,11 @@ class Planner:
         self._plans: dict[object, _Plan] = {}  # by the ranks' modes
         self._modules: list[nn.Module] = []
 
-    def cut(self, model: nn.Module, task: Task, reserved: int) -> Schedule:
-        """Return the schedule whose cut the pipeline is to have."""
+    def cut(self, model: nn.Module, task: Task, reserved: int, has_labels: bool) -> Schedule:
+        """Return the schedule whose cut the pipeline is to have.
+
+        `has_labels` tells whether the loss is a cross-entropy, which could be spread.
+        """
         settings, peers, everyone = self._settings, self._peers, self._everyone
         if self._device_memory is None and settings.schedule is None and peers.device.type != "cpu":
             free = everyone.gather(free_memory(model, peers.device))
@@ -69,7 +73,12 @@ class Planner:
         limits = self._limits(reserved, [size // self._replicas for size in resident])
         if settings.schedule is not None:
             return checked(settings.schedule, self._costs, limits)
-        return fit_within(self._costs, peers.size, settings.microbatches, self._link, limits, tied)
+        found = fit_within(self._costs, peers.size, settings.microbatches, self._link, limits, tied)
+        if has_labels and not settings.spread_output:
+            found = with_advice(found, limits, slices_for(peers.size))
+        if found.advice and everyone.rank == 0:
+            print(found.advice, file=sys.stderr, flush=True)
+        return found
 
     def settle(
         self, schedule: Schedule, modules: list[nn.Module], mode: object, form: Any, reserved: int
@@ -109,7 +118,7 @@ class Planner:
     def _has_limit(self) -> bool:
         """Whether steps are checked. A schedule that recomputes is, since not every layer can."""
         memory, schedule = self._settings.memory, self._settings.schedule
-        return bool(memory or self._device_memory or (schedule and recomputes(schedule.recompute)))
+        return bool(memory or self._device_memory or (schedule and schedule.recomputes))
 
     def _measure(self, task: Task, among: Peers) -> list[Cost]:
         recompute, fuse = self._settings.recompute and self._has_limit, self._settings.fuse

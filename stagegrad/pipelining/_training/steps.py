@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from stagegrad._partition.calls import Carried, Task
-from stagegrad._partition.recomputation import Recomputation, recomputes
+from stagegrad._partition.recomputation import Recomputation
 from stagegrad._torch.modules import count_call_hooks
 from stagegrad.pipelining._runtime.interpreter import Work
 from stagegrad.pipelining._runtime.peers import Number, Peers
@@ -80,7 +80,7 @@ class Steps:
         casts = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         flags = [(one.training, vars(one).get("gradient_checkpointing")) for one in self._modules]
         trained = [weight.requires_grad for weight in self._weights]
-        self._has_recomputed |= recomputes(self._runtime.schedule.recompute)
+        self._has_recomputed |= self._runtime.schedule.recomputes
         now = self._observers() if self._has_recomputed else self._first_observers
         return digest((casts, flags, trained, now != self._first_observers and now))
 
