@@ -3,7 +3,7 @@
 The ranks, the messages and the runtimes are real, so this shows what a runtime adds to a plan.
 `Pipeline` measures the layers as it would any others. torch's schedules get as many blocks in
 each stage. The output layer costs three blocks, and there are two microbatches for each rank.
-A second table has the same model with a cross-entropy, with and without `spread_output`.
+In a second table it costs eight and has a cross-entropy, with and without `spread_output`.
 """
 
 import time
@@ -88,8 +88,8 @@ def _rows(device: torch.device) -> list[list[str | float]]:
 
 
 def _sleeping_linear(x: Tensor, weight: Tensor, bias: None) -> Tensor:
-    """Take three blocks' time for the whole output layer, and a share of that for a slice."""
-    time.sleep(seconds := 3 * BLOCK * len(weight) / CLASSES)
+    """Take eight blocks' time for the whole output layer, and a share of that for a slice."""
+    time.sleep(seconds := 8 * BLOCK * len(weight) / CLASSES)
     sleep: Any = _Sleep.apply
     output: Tensor = sleep(x, seconds) @ weight.T + sleep(weight[:, 0], seconds)
     return output

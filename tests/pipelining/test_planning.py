@@ -3,8 +3,10 @@
 import dataclasses
 import random
 import re
+from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from support import each
@@ -15,6 +17,7 @@ from support.replicas import Checkpointed
 from torch import nn
 
 from stagegrad.pipelining import Pipeline
+from stagegrad.pipelining._planning import planner
 from stagegrad.pipelining._planning.fitting import Limits, checked, fit_within, refit
 from stagegrad.pipelining._planning.link import Link
 from stagegrad.schedules import Cost, fit, measure, simulate
@@ -132,3 +135,17 @@ def test_no_order_allocates_more_than_it_is_priced_at():
         with Peak() as peak:
             pipeline.step(x, target=y)
         assert peak.bytes <= plan.memory[dist.get_rank()], seed
+
+
+@on_ranks(2)
+def test_a_plan_that_would_gain_from_spreading_says_so():
+    def printed(head, loss_fn):
+        costs = [Cost(1, 1, 1, 0, 0)] * 3 + [Cost(head, head, head, 0, 0)]
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in costs))
+        with mock.patch.object(planner, "measure_everywhere", return_value=costs):
+            return str(Pipeline(model, x, target=y, loss_fn=loss_fn, microbatches=8).schedule)
+
+    x, y = torch.ones(8, 4), torch.arange(8) % 4
+    assert "spread_output=True" in printed(9, nn.CrossEntropyLoss())
+    assert "spread_output" not in printed(9, lambda output, _: output.mean())
+    assert "spread_output" not in printed(0, nn.CrossEntropyLoss())

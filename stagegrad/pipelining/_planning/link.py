@@ -16,6 +16,8 @@ from stagegrad.schedules import Cost, simulate
 
 _ROUNDS = 7
 _SMALLEST, _LARGEST = 2**18, 2**25  # of the message that shows the bandwidth
+# In a step the layers have emptied a CPU's caches, and a pass's own work takes this much longer.
+_COLD = 2.5
 
 
 class Link(NamedTuple):
@@ -34,7 +36,7 @@ def measure_link(peers: Peers, message: int) -> Link:
     (overhead, empty), (busy, loaded) = _round_trips(peers, 1), _round_trips(peers, size // 4)
     pairs = zip(empty, loaded, strict=True)
     rates = (size / (slow - fast) if slow > fast else None for fast, slow in pairs)
-    return Link(empty, busy if peers.device.type == "cpu" else overhead, tuple(rates))
+    return Link(empty, _COLD * busy if peers.device.type == "cpu" else overhead, tuple(rates))
 
 
 def _round_trips(peers: Peers, numbers: int) -> tuple[float, tuple[float, ...]]:
