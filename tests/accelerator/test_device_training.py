@@ -1,6 +1,7 @@
 """`Pipeline`'s training loop on an accelerator, beside the uncut model on the CPU."""
 
 import copy
+import functools
 import os
 import re
 import socket
@@ -14,7 +15,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from support import each, simulator
 from support.accelerators import count_waits, device_grid, on_accelerators
-from support.orders import one_layer_each
+from support.orders import one_layer_each, with_grades
 from support.twins import SharedFolder
 from torch import nn
 
@@ -81,6 +82,21 @@ def test_the_host_waits_twice_in_a_step_with_a_spread_output_layer(device):
         waits = count_waits(lambda: losses.append(pipeline.step(batch)))  # noqa: B023
         spread.assert_step(pipeline, uncut, losses[0], uncut(**batch).loss)
         assert waits <= 2 or step == 0
+
+
+@on_accelerators(ranks=2)
+def test_recomputation_keeps_the_masks_and_makes_the_host_wait_no_more(device):
+    x, _, mask = tokens(0, length=32, rows=16)
+    batch, found, waits = {"input_ids": x, "attention_mask": mask, "labels": x}, [], []
+    for grades in ["none"] * 3, ["cheap", "all", "cheap"]:
+        model = language_model("gpt2", resid_pdrop=0.3, attn_pdrop=0.3)
+        pipeline = build(device, model, batch, schedule=with_grades(["none", *grades, "none"], 2))
+        torch.default_generator.manual_seed(0)
+        pipeline.step(batch)
+        waits.append(count_waits(functools.partial(pipeline.step, batch)))
+        found.append([weight.grad.cpu() for weight in pipeline.parameters()])
+    torch.testing.assert_close(*found)  # a real device's atomic additions may move the last bits
+    assert max(waits) <= 2
 
 
 class Skipping(nn.Module):

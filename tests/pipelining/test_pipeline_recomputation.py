@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from support import Ops, each
 from support.language_models import BLOCKS, language_model, tokens
+from support.orders import with_grades
 from support.peaks import Peak
 from support.ranks import WIDTH, batch, grid, mlp, mse, on_ranks, whole
 from support.replicas import Checkpointed, ddp, sharded
@@ -18,7 +19,7 @@ from torch import nn
 
 from stagegrad._partition.recomputation import recomputing
 from stagegrad.pipelining import FittedSchedule, Pipeline, PipelineStage
-from stagegrad.schedules import Cost, measure, simulate
+from stagegrad.schedules import measure
 
 GRADES = ["cheap", "matmuls", "all"]
 
@@ -40,25 +41,8 @@ def blocks(count, layer=Block):
     return nn.Sequential(*(layer() for _ in range(count)))
 
 
-def plan(grades, ranks=1, microbatches=2):
-    """Return a schedule with these grades, whose backward passes are split."""
-    costs = [Cost(1, 1, 1, 1, 1, recompute=grade) for grade in grades]
-    stages, batches = range(2 * ranks), range(microbatches)
-    order = [
-        [f"{stage}F{n}" for stage in stages[rank::ranks] for n in batches]
-        + [
-            f"{stage}{kind}{n}"
-            for kind in "IW"
-            for stage in stages[rank::ranks][::-1]
-            for n in batches
-        ]
-        for rank in range(ranks)
-    ]
-    return simulate(costs, ranks, microbatches, order)
-
-
 def gradients(model, grades, *example, **options):
-    pipeline = Pipeline(copy.deepcopy(model), *example[:1], schedule=plan(grades), **options)
+    pipeline = Pipeline(copy.deepcopy(model), *example[:1], schedule=with_grades(grades), **options)
     torch.manual_seed(1)
     with Ops() as ops:
         pipeline.step(*example)
@@ -315,7 +299,7 @@ def test_a_model_that_would_be_refused_runs_within_its_limit():
 
 def test_a_layer_stops_recomputing_when_it_gains_a_hook_or_state():
     def build():
-        return Pipeline(model, x, target=y, loss_fn=mse, schedule=plan(["all"] * 2))
+        return Pipeline(model, x, target=y, loss_fn=mse, schedule=with_grades(["all"] * 2))
 
     model, (x, y) = blocks(2, lambda: Habit("statistics")).eval(), batch(0, lengths=(256,))
     pipeline = build().train()
@@ -337,7 +321,7 @@ def test_replicas_recompute(wrapper):
     model, wrap = blocks(4), functools.partial(ddp if wrapper == "ddp" else sharded, depth=1)
     plain, mesh = copy.deepcopy(model), grid(1)
     x, y = batch(0, mesh.get_local_rank("dp"), lengths=(256,))
-    options = {"group": mesh.get_group("pp"), "schedule": plan([*GRADES, "all"])}
+    options = {"group": mesh.get_group("pp"), "schedule": with_grades([*GRADES, "all"])}
     pipeline = Pipeline(model, x, target=y, loss_fn=mse, wrap=wrap, **options)
     pipeline.step(x, y)
     for replica in range(2):
@@ -354,7 +338,7 @@ def test_a_compiled_stage_recomputes():
     options["wrap"] = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
     found = []
     for grades in ["none"] * 2, ["cheap", "all"]:
-        pipeline = Pipeline(copy.deepcopy(model), x, schedule=plan(grades), **options)
+        pipeline = Pipeline(copy.deepcopy(model), x, schedule=with_grades(grades), **options)
         pipeline.step(x, y)
         found.append([weight.grad for weight in pipeline.parameters()])
     torch.testing.assert_close(*found)
@@ -375,11 +359,11 @@ def test_stages_built_by_hand_recompute_as_they_were_fitted():
         return [w.grad for one in modules for w in one.parameters()], ops.seen.count("gelu")
 
     model, (x, y) = blocks(8, mlp), batch(0, lengths=(256,))
-    (want, plain), (got, seen) = (run(plan([grade] * 8, 2)) for grade in ("none", "cheap"))
+    (want, plain), (got, seen) = (run(with_grades([grade] * 8, 2)) for grade in ("none", "cheap"))
     assert all(map(torch.equal, got, want))
     assert seen == 2 * plain
     with pytest.raises(ValueError, match="recompute=False"):
-        run(plan(["all"] * 8, 2), lambda *layers: nn.Sequential(*layers, nn.Identity()))
+        run(with_grades(["all"] * 8, 2), lambda *layers: nn.Sequential(*layers, nn.Identity()))
     model = blocks(4, lambda: nn.Sequential(mlp(), nn.BatchNorm1d(256)))
     with pytest.raises(RuntimeError, match="updated a buffer"):
-        run(plan(["all"] * 4, 2))
+        run(with_grades(["all"] * 4, 2))

@@ -36,3 +36,20 @@ def one_layer_each(layers, ranks, microbatches=2):
             for stage in stages if kind == "F" else reversed(stages):
                 rows[stage % ranks].append(f"{stage}{kind}{number}")
     return simulate([Cost(1, 1, 1, 1, 1)] * layers, ranks, microbatches, rows)
+
+
+def with_grades(grades, ranks=1, microbatches=2):
+    """Return a schedule with these grades, whose backward passes are split."""
+    costs = [Cost(1, 1, 1, 1, 1, recompute=grade) for grade in grades]
+    stages, batches = range(2 * ranks), range(microbatches)
+    order = [
+        [f"{stage}F{n}" for stage in stages[rank::ranks] for n in batches]
+        + [
+            f"{stage}{kind}{n}"
+            for kind in "IW"
+            for stage in stages[rank::ranks][::-1]
+            for n in batches
+        ]
+        for rank in range(ranks)
+    ]
+    return simulate(costs, ranks, microbatches, order)
