@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 
 __all__ = [
+    "COPIES",
     "FakeTensor",
     "FakeTensorMode",
     "TorchDispatchMode",
@@ -26,6 +27,8 @@ __all__ = [
     "without_dispatch_modes",
 ]
 
+_aten = torch.ops.aten
+COPIES = _aten.detach.default, _aten.clone.default, _aten._to_copy.default  # they keep the shape
 without_autocast: Any = torch._C._DisableAutocast
 
 

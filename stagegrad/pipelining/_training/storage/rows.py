@@ -8,10 +8,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from stagegrad._torch.chunks import RowChunks
+from stagegrad._torch.dispatch import COPIES
 from stagegrad._torch.interception import NO_TORCH_FUNCTION, tensor_without_memory
-
-_aten = torch.ops.aten
-_BY_PART = (_aten.detach.default, _aten.clone.default, _aten._to_copy.default)
 
 
 class Place(NamedTuple):
@@ -39,7 +37,7 @@ class Rows(RowChunks):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func not in _BY_PART:
+        if func not in COPIES:
             raise RuntimeError(
                 f"This is a rank's part of a spread output layer, and {func} needs it whole. Take "
                 "pipeline.full_state_dict(), or read the rows in its .parts."
