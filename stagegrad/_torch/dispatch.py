@@ -3,8 +3,9 @@
 Each of these can go with the first torch that makes its name public. None has, through 2.16.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -29,7 +30,23 @@ __all__ = [
 
 _aten = torch.ops.aten
 COPIES = _aten.detach.default, _aten.clone.default, _aten._to_copy.default  # they keep the shape
-without_autocast: Any = torch._C._DisableAutocast
+
+
+@contextlib.contextmanager
+def without_autocast() -> Iterator[None]:
+    """Run as if every `autocast` block had ended.
+
+    A checkpoint opens its own to recompute, and only the outermost block frees the weights' casts.
+    """
+    depth = torch.autocast_increment_nesting()
+    for _ in range(depth):
+        torch.autocast_decrement_nesting()
+    try:
+        with torch._C._DisableAutocast():
+            yield
+    finally:
+        for _ in range(depth - 1):
+            torch.autocast_increment_nesting()
 
 
 def packet_of(operator: Any) -> Any:

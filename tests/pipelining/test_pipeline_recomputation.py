@@ -297,6 +297,19 @@ def test_a_model_that_would_be_refused_runs_within_its_limit():
     assert set(build(memory=100 * memory).schedule.recompute) == {"none"}
 
 
+def test_recomputing_under_autocast_does_not_pile_up_cast_weights():
+    model, x = blocks(8, lambda: nn.Linear(256, 256)), torch.randn(16, 256)
+    with torch.autocast("cpu"):
+        build = functools.partial(Pipeline, model, x, target=x, loss_fn=mse, microbatches=2)
+        pipeline = build(memory=(memory := least(build)))
+        pipeline.step(x, x)
+        with Peak() as peak:
+            pipeline.step(x, x)
+        assert torch.is_autocast_enabled("cpu")
+    assert pipeline.schedule.recomputes
+    assert peak.bytes <= memory
+
+
 def test_a_layer_stops_recomputing_when_it_gains_a_hook_or_state():
     def build():
         return Pipeline(model, x, target=y, loss_fn=mse, schedule=with_grades(["all"] * 2))

@@ -1,6 +1,5 @@
 """One layer's passes over one microbatch, with a pause after each."""
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from stagegrad._api.split import Split
 from stagegrad._engine.arguments import to_flag
 from stagegrad._engine.options import Options
 from stagegrad._partition.trees import detached, tensors_in
+from stagegrad._torch.dispatch import without_autocast
 from stagegrad._torch.tensors import tree_map_only
 
 
@@ -42,13 +42,13 @@ class Trial:
             del inputs, outputs
             yield from (None, None)
             return
-        with self._without_autocast():
+        with without_autocast():
             gradients, rest = Split(roots, edges, seeds, self._options).run()
         self.has_input_pass, self.has_weight_pass = bool(edges), len(rest) > 0
         del inputs, outputs, roots, seeds, gradients  # a stage has sent or dropped these
         try:
             yield
-            with self._without_autocast():
+            with without_autocast():
                 rest.finish()
         finally:
             rest.close()
@@ -60,7 +60,7 @@ class Trial:
         yield
         roots, seeds = _seeded(outputs)
         if roots:
-            with self._without_autocast():
+            with without_autocast():
                 torch.autograd.backward(roots, seeds)
         del inputs, outputs, roots, seeds
         yield
@@ -75,7 +75,7 @@ class Trial:
         seeds = [root.detach().clone() for root in roots]  # ones would vanish in a norm
         found: Sequence[Tensor | None] = ()
         if roots and targets:
-            with self._without_autocast():
+            with without_autocast():
                 found = torch.autograd.grad(roots, targets, seeds, allow_unused=True)
         return [one.detach() for one in outputs], found
 
@@ -90,14 +90,6 @@ class Trial:
         outputs = self._forward(inputs)
         torch.clear_autocast_cache()  # as a stage does; the graph keeps the casts that it saved
         return outputs
-
-    @contextlib.contextmanager
-    def _without_autocast(self) -> Iterator[None]:
-        kind = self.device.type
-        is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        with torch.autocast(kind, enabled=False) if is_on else contextlib.nullcontext():
-            yield
-        torch.clear_autocast_cache()  # a checkpoint fills it when it recomputes
 
 
 def _seeded(outputs: Any) -> tuple[list[Tensor], list[Tensor]]:
