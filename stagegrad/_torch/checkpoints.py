@@ -15,6 +15,9 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from stagegrad._torch.dispatch import TorchDispatchMode
 from stagegrad._torch.interception import running_checkpoint
+from stagegrad._torch.operators import written_by
+from stagegrad._torch.subclasses import inner_tensors
+from stagegrad._torch.tensors import tree_leaves
 
 _MODULE = "torch.utils.checkpoint"
 
@@ -55,16 +58,22 @@ def trimmed_contexts(policy: Callable[..., bool]) -> tuple[Any, Any]:
         return True
 
     first, again = create_selective_checkpoint_contexts(noting)
+    first.respect_saved_tensors_hooks = False  # or torch 2.16 raises under `save_on_cpu`
 
     @contextlib.contextmanager
     def trimming() -> Iterator[None]:
         frame = _frame_of(running_checkpoint())
         saved.append(frame.weak_holders)
-        with _Selection(policy, first):
+        with (selection := _Selection(policy, first)):
             yield
         while frame.early_stop and kept and kept[-1][1] == len(frame.weak_holders):
             results = first.storage[kept.pop()[0]]
             results.pop() if isinstance(results, list) else results.popitem()  # a list until 2.12
+        if any(number < len(kept) for number in selection.overwritten):
+            raise RuntimeError(
+                "A layer that recomputes has written to a matmul's result, which was to be kept. "
+                "Plan with an example that does so too, or with recompute=False."
+            )
 
     return trimming(), _Selection(policy, again)
 
@@ -74,6 +83,9 @@ class _Selection(TorchDispatchMode):
 
     torch finds a result by how often its operator has run. A cache that only one of the two passes
     fills, such as a rotary table or autocast's, would shift that count.
+
+    It also notes which results are written to. torch misses that where the result was reshaped
+    without sharing its version, as a linear layer's may be.
     """
 
     supports_higher_order_operators = True
@@ -81,6 +93,8 @@ class _Selection(TorchDispatchMode):
     def __init__(self, policy: Callable[..., bool], mode: Any) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._policy, self._mode = policy, mode
+        self._count, self._numbers = 0, dict[int, int]()  # of the kept results, by their storages
+        self.overwritten: set[int] = set()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -90,8 +104,21 @@ class _Selection(TorchDispatchMode):
         kwargs = kwargs or {}
         has_gradient = any(isinstance(one, Tensor) and one.requires_grad for one in args)
         if has_gradient and self._policy(None, func, *args, **kwargs):
-            return self._mode.__torch_dispatch__(func, types, args, kwargs)
+            result = self._mode.__torch_dispatch__(func, types, args, kwargs)
+            self._numbers.update(dict.fromkeys(_storages(result), self._count))
+            self._count += 1
+            return result
+        if self._numbers and (written := written_by(func, args, kwargs)):
+            self.overwritten.update(
+                self._numbers[k] for k in _storages(written) if k in self._numbers
+            )
         return func(*args, **kwargs)
+
+
+def _storages(tree: Any) -> list[int]:
+    tensors = (one for one in tree_leaves(tree) if isinstance(one, Tensor))
+    parts = (part for one in tensors for part in inner_tensors(one))
+    return [part.untyped_storage()._cdata for part in parts if part.layout == torch.strided]
 
 
 @functools.lru_cache(maxsize=1024)

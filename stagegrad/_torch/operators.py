@@ -67,6 +67,17 @@ def writes(operator: Any) -> bool:
     return bool(getattr(getattr(operator, "_schema", None), "is_mutable", False))
 
 
+def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Return the arguments that an operator writes to."""
+    if not writes(operator):
+        return []
+    return [
+        args[place] if place < len(args) else kwargs.get(one.name)
+        for place, one in enumerate(operator._schema.arguments)
+        if one.is_write
+    ]
+
+
 def drops_out(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Whether an attention kernel is given a rate of dropout."""
     names = (one.name for one in getattr(getattr(operator, "_schema", None), "arguments", ()))

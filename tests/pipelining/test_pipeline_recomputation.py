@@ -138,9 +138,26 @@ def test_a_layer_with_hooks_or_a_checkpoint_is_left_alone():
         assert list(offered(layer)) == ["none"]
 
 
-def test_a_result_that_is_written_to_is_not_kept():
-    layer = nn.Sequential(mlp(), nn.ReLU(inplace=True), mlp())
-    assert list(offered(layer)) == ["none", "all"]
+class Adding(nn.Linear):
+    """Adds to its result in place, as an adapter that starts at zero may."""
+
+    def forward(self, x):
+        return super().forward(x).add_(0 * x)
+
+
+@each("bias", [True, False])
+def test_a_result_that_is_written_to_is_not_kept(bias):
+    assert list(offered(nn.Sequential(Adding(WIDTH, WIDTH, bias), mlp()))) == ["none", "all"]
+    assert "cheap" in offered(nn.Sequential(mlp(), Adding(WIDTH, WIDTH, bias)))
+
+
+def test_recomputing_beside_offloading():
+    model, (x, y) = blocks(2), batch(0, lengths=(256,))
+    want, _ = gradients(model, ["none"] * 2, x, y, target=y, loss_fn=mse)
+    pipeline = Pipeline(model, x, target=y, loss_fn=mse, schedule=with_grades(GRADES[:2]))
+    with torch.autograd.graph.save_on_cpu():
+        pipeline.step(x, y)
+    torch.testing.assert_close([weight.grad for weight in pipeline.parameters()], want)
 
 
 class Second(Habit):
