@@ -5,13 +5,13 @@ import hashlib
 import itertools
 import math
 import random
-import re
 import threading
 
 import numpy as np
 import pytest
 from schedule_judge import cuts, optimum, parsed, placements, random_problem, replay, total
 from support import each
+from support.orders import least_memory
 
 from stagegrad.schedules import Cost, fit, simulate
 from stagegrad.schedules._search.cuts import Cutter
@@ -28,14 +28,6 @@ NAMES = [
     "DualPipeV",
 ]
 LAYER = Cost(1.0, 1.0, 1.0, 10, 5)
-
-
-def least_memory(*arguments, **settings):
-    try:
-        fit(*arguments, memory=0, **settings)
-    except ValueError as error:
-        return int(re.search(r"least that would do is memory=(\d+)", str(error))[1])
-    return 0
 
 
 def named_schedules(layers, ranks, microbatches, **settings):

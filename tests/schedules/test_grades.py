@@ -3,7 +3,6 @@
 import itertools
 import json
 import random
-import re
 from dataclasses import replace
 
 import pytest
@@ -17,6 +16,7 @@ from schedule_judge import (
     with_alternatives,
 )
 from support import each
+from support.orders import least_memory
 
 from stagegrad.pipelining._planning.fitting import Limits, checked, fit_within, refit
 from stagegrad.pipelining._planning.link import Link
@@ -27,14 +27,6 @@ PLAIN = Cost(1, 1, 1, 100, 20)
 CHEAP = Cost(1, 1.1, 1, 40, 20, recompute="cheap")
 ALL = Cost(1, 2, 1, 5, 20, recompute="all")
 LAYER = replace(PLAIN, alternatives=[ALL, CHEAP])
-
-
-def least_memory(*arguments, **settings):
-    try:
-        fit(*arguments, memory=0, **settings)
-    except ValueError as error:
-        return int(re.search(r"least that would do is memory=(\d+)", str(error))[1])
-    return 0
 
 
 @each("seed", range(32))

@@ -1,9 +1,10 @@
 """Random schedules: any cut, placement and order that does not deadlock."""
 
 import random
+import re
 from itertools import pairwise
 
-from stagegrad.schedules import Cost, simulate
+from stagegrad.schedules import Cost, fit, simulate
 
 
 def random_schedule(seed, ranks, layers, microbatches):
@@ -53,3 +54,11 @@ def with_grades(grades, ranks=1, microbatches=2):
         for rank in range(ranks)
     ]
     return simulate(costs, ranks, microbatches, order)
+
+
+def least_memory(*arguments, **settings):
+    try:
+        fit(*arguments, memory=0, **settings)
+    except ValueError as error:
+        return int(re.search(r"least that would do is memory=(\d+)", str(error))[1])
+    return 0
