@@ -1,6 +1,6 @@
 # Layers cut into stages, and stages placed on ranks. Times are in ticks, memory in bytes.
 
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
 
@@ -10,6 +10,10 @@ cdef enum:
     INPUT = 1
     WEIGHT = 2
     WHOLE = 3
+
+
+cdef enum:
+    FULL = 4096  # the level that takes every saving. No stage has as many.
 
 
 # One layer at one grade of recomputation.
@@ -109,9 +113,7 @@ cdef class Chain:
     cdef void _set_aside(self, int rank) noexcept nogil
     cdef int64_t _rank_bound(self, int rank) noexcept nogil
     cdef int64_t _early_work(self, int rank, int64_t room) noexcept nogil
-    cdef bint change(self, uint64_t* random) noexcept nogil
-    cdef bint _shift(self, uint64_t* random) noexcept nogil
-    cdef bint _even_out(self, uint64_t* random, int more) noexcept nogil
-    cdef bint save(self, int stage, int more) noexcept nogil
-    cdef void _level_out(self, int aim) noexcept nogil
-    cdef int64_t _score(self, int aim) noexcept nogil
+
+
+cdef inline int share(int savings, int level) noexcept nogil:
+    return (savings * level + FULL // 2) // FULL

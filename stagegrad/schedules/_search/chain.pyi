@@ -1,14 +1,8 @@
 from collections.abc import Sequence
-from enum import IntEnum
 
 from typing_extensions import disjoint_base
 
 from stagegrad.schedules._search.cuts import Layer
-
-class Aim(IntEnum):
-    FAST = 0
-    EVEN = 1
-    LEAN = 2
 
 @disjoint_base
 class Chain:
@@ -38,6 +32,5 @@ class Chain:
         has_working_memory: bool,
         is_fixed: bool,
     ) -> None: ...
-    def improve(self, aim: int, steps: int, seed: int, tightness: int = 100) -> None: ...
 
 __test__: dict[str, str]

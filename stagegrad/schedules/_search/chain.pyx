@@ -1,28 +1,14 @@
 # cython: boundscheck=False, wraparound=False, cdivision=True
-"""The costs of a cut, a bound on its step, and the search for a good cut.
+"""The costs of a cut, and a bound on its step.
 
 A cut includes what each stage recomputes. A saving takes one layer to its next leaner grade, and
 a stage takes a share of its layers' savings, those that cost the least time for each byte. The
 share stays with the stage when layers come and go, since it suits that stage's place in the step.
 """
 
-from libc.stdint cimport INT64_MAX, INT64_MIN, int64_t, uint64_t
-from libcpp.vector cimport vector
+from libc.stdint cimport INT64_MAX, INT64_MIN, int64_t
 
-from stagegrad.schedules._search.tools cimport MOST_LINKS, MOST_RANKS, SENDS_KEPT, below, tolerance
-
-
-cpdef enum Aim:
-    FAST = 0  # the lowest bound
-    EVEN = 1  # a low bound, with stages that are alike
-    LEAN = 2  # the least memory
-
-
-cdef enum:
-    FULL = 4096  # the level that takes every saving. No stage has as many.
-
-
-cdef int64_t TOO_LARGE = 1LL << 56  # more than the score of any cut that fits
+from stagegrad.schedules._search.tools cimport MOST_LINKS, MOST_RANKS, SENDS_KEPT
 
 
 cdef class Chain:
@@ -112,145 +98,6 @@ cdef class Chain:
         """The number of its savings that each layer takes."""
         return tuple([layer.taken for layer in self.layers])[:self.layers.size() - 1]
 
-    def improve(self, int aim, int steps, uint64_t seed, int tightness=100):
-        """Anneal the cut, and keep the best that is met.
-
-        The bound assumes that no microbatch waits, so a cut that it likes recomputes too little.
-        With `tightness` it counts on only that percent of the spare room, and on a wait at each
-        stage, which at 50 is one mean pass.
-        """
-        if not 0 < tightness <= 100 or steps < 0:
-            raise ValueError("the steps or the tightness are out of range")
-        self.tightness = tightness
-        self.refresh()
-        if self.savings.size():
-            self._level_out(aim)
-        cdef uint64_t random = seed
-        cdef vector[Choice] kept = self.choices, best = self.choices
-        cdef int64_t score = self._score(aim), lowest = score, tried, heat
-        cdef int step, layers = self.layers.size() - 1
-        cdef bint can_shift = layers > self.size > 1 and not self.is_fixed
-        # A fraction of what one layer adds to a rank.
-        if aim == LEAN:
-            heat = self.layers[layers].resident + self.layers[layers].weights
-            heat = (heat + self.layers[layers].after_forward) // layers // 4
-        else:
-            heat = self.busiest * self.ranks * self.microbatches // layers // 32
-        heat = min(heat, INT64_MAX // (steps + 256))
-        with nogil:
-            for step in range(steps if can_shift or self.savings.size() else 0):
-                if not self.change(&random):
-                    continue
-                if below(&random, 3) == 0:
-                    self.change(&random)
-                self.refresh()
-                tried = self._score(aim)
-                if tried > score + tolerance(&random, heat * (steps - step) // steps):
-                    self.choices = kept
-                    continue
-                score, kept = tried, self.choices
-                if score < lowest:
-                    lowest, best = score, self.choices
-            self.choices, self.tightness = best, 100
-            self.refresh()
-
-    cdef void _level_out(self, int aim) noexcept nogil:
-        # Gives all stages the same level, if one is better than those that they have.
-        cdef vector[Choice] best = self.choices
-        cdef int64_t lowest = self._score(aim)
-        cdef int twelfths, stage
-        for twelfths in range(13):
-            for stage in range(self.size):
-                self.choices[stage].level = FULL * twelfths // 12
-            self.refresh()
-            if self._score(aim) < lowest:
-                lowest, best = self._score(aim), self.choices
-        self.choices = best
-        self.refresh()
-
-    cdef int64_t _score(self, int aim) noexcept nogil:
-        cdef int64_t uneven = 0, work
-        cdef int stage
-        if aim == LEAN:
-            return self.shortfall
-        if self.shortfall > 0:
-            return TOO_LARGE + self.shortfall
-        if aim == EVEN:
-            for stage in range(self.size):
-                work = self.stages[stage].took[FORWARD] + self.stages[stage].took[WHOLE]
-                uneven += <int64_t>(<double>work * work / (self.mean_pass + 1))
-            uneven = uneven // self.size * self.microbatches * (self.size // self.ranks) // 16
-        return self.bound + self.spread + uneven
-
-    cdef bint change(self, uint64_t* random) noexcept nogil:
-        # Moves layers, or has some stages recompute more or less.
-        cdef int first, last, more, stage
-        cdef bint changed = False
-        if self.savings.empty() or not self.is_fixed and below(random, 2) == 0:
-            return self._shift(random)
-        more = 2 * below(random, 2) - 1
-        if below(random, 3) == 0:
-            return self._even_out(random, more)
-        first = last = below(random, self.size)
-        if below(random, 4) == 0:
-            last = below(random, self.size)
-        if below(random, 4) == 0:
-            more *= 1 + below(random, self.choices[first].layers)
-        for stage in range(min(first, last), max(first, last) + 1):
-            changed |= self.save(stage, more)
-        return changed
-
-    cdef bint _even_out(self, uint64_t* random, int more) noexcept nogil:
-        # The busiest ranks recompute less, which helps only if they all do, or the others more.
-        # A late stage holds its bytes the shortest, so it is the first to give up a saving.
-        cdef int64_t work, busy = self.busiest - self.busiest // (16 << below(random, 5))
-        cdef int rank, first, laps, lap, place
-        cdef int skipped = below(random, 2) * below(random, self.size)
-        cdef bint changed = False
-        for rank in range(self.ranks):
-            first, work = self.starts[rank], 0
-            laps = self.starts[rank + 1] - first
-            for lap in range(laps):
-                work += self.stages[self.local[first + lap]].took[FORWARD]
-                work += self.stages[self.local[first + lap]].took[WHOLE]
-            if (work >= busy) == (more < 0):
-                for lap in range(skipped, skipped + laps):
-                    place = first + (lap % laps if more > 0 else laps - 1 - lap % laps)
-                    if self.save(self.local[place], more):
-                        changed = True
-                        break
-        return changed
-
-    cdef bint save(self, int stage, int more) noexcept nogil:
-        # Has a stage take more savings, or fewer. Returns whether it could.
-        cdef int offered = self.stages[stage].savings
-        cdef int taken = _share(offered, self.choices[stage].level)
-        cdef int wanted = max(0, min(offered, taken + more))
-        if wanted != taken:
-            self.choices[stage].level = (wanted * FULL + offered // 2) // offered
-        return wanted != taken
-
-    cdef bint _shift(self, uint64_t* random) noexcept nogil:
-        # Gives layers of one stage to another: a neighbour, one on its rank, or any.
-        cdef int giver = below(random, self.size), taker, moved = 1
-        cdef int way = below(random, 4), rank = self.stages[giver].rank
-        cdef int laps = self.starts[rank + 1] - self.starts[rank]
-        if self.is_fixed:
-            return False
-        if way == 0:
-            taker = giver + 2 * below(random, 2) - 1
-        elif way == 1 and laps > 1:
-            taker = self.local[self.starts[rank] + below(random, laps)]
-        else:
-            taker = below(random, self.size)
-        if taker == giver or not 0 <= taker < self.size or self.choices[giver].layers == 1:
-            return False
-        if below(random, 4) == 0:
-            moved += below(random, self.choices[giver].layers - 1)
-        self.choices[giver].layers -= moved
-        self.choices[taker].layers += moved
-        return True
-
     cdef void refresh(self) noexcept nogil:
         cdef int64_t own[MOST_RANKS]
         cdef int64_t needed, work, total = 0
@@ -299,7 +146,7 @@ cdef class Chain:
                 stage.savings += layer.savings
                 layer.stage, layer.taken = index, 0
                 layer += 1
-            stage.to_take = _share(stage.savings, self.choices[index].level)
+            stage.to_take = share(stage.savings, self.choices[index].level)
         for index in self.savings:
             layer = &self.layers[index]
             stage = &self.stages[layer.stage]
@@ -466,7 +313,3 @@ cdef class Chain:
             profit = max(profit, forwards - <int64_t>(price * held))
         profit = min(count * forwards, <int64_t>(price * room) + count * profit)
         return 1 + <int64_t>min(steepest * room, <double>profit)
-
-
-cdef inline int _share(int savings, int level) noexcept nogil:
-    return (savings * level + FULL // 2) // FULL

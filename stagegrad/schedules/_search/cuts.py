@@ -12,7 +12,8 @@ import numpy as np
 
 from stagegrad._numbers import MOST_BYTES
 from stagegrad.schedules._cost import Cost
-from stagegrad.schedules._search.chain import Aim, Chain
+from stagegrad.schedules._search.chain import Chain
+from stagegrad.schedules._search.cutting import Aim, improve
 from stagegrad.schedules._search.laps import Laps
 from stagegrad.schedules._search.savings import order_savings, useful_costs
 from stagegrad.schedules._stages import Ticks
@@ -164,7 +165,7 @@ class Cutter:
         else:
             shares = self._times
         chain = self.chain(layout, layout.cut or _equal_shares(shares, len(layout.owners)))
-        chain.improve(aim, steps, seed, tightness)
+        improve(chain, aim, steps, seed, tightness)
         return chain
 
     def by_laps(self, layout: Layout) -> tuple[int, ...] | None:
@@ -181,7 +182,7 @@ class Cutter:
         if chain.shortfall > 0:
             chain = self.leanest(layout)
             if chain.shortfall <= 0:
-                chain.improve(Aim.EVEN, trials, 0, tightness)
+                improve(chain, Aim.EVEN, trials, 0, tightness)
         return chain if chain.shortfall <= 0 else None
 
     def leanest(self, layout: Layout) -> Chain:
@@ -191,7 +192,7 @@ class Cutter:
             return self.balanced(layout, Aim.LEAN, trials)
         chain = self._leanest_line(layout)
         if self.chooses:  # a layer's leanest grade may have the highest peak
-            chain.improve(Aim.LEAN, trials, 0)
+            improve(chain, Aim.LEAN, trials, 0)
         return chain
 
     def _leanest_line(self, layout: Layout) -> Chain:

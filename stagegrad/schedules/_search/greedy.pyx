@@ -13,6 +13,7 @@ from libc.stdint cimport INT64_MAX, int64_t, uint64_t
 from libcpp.vector cimport vector
 
 from stagegrad.schedules._search.chain cimport FORWARD, INPUT, WEIGHT, WHOLE, Chain, Choice, Stage
+from stagegrad.schedules._search.cutting cimport change
 from stagegrad.schedules._search.peaks cimport Peaks
 from stagegrad.schedules._search.tools cimport (
     MOST_RANKS,
@@ -260,10 +261,10 @@ cdef class Greedy:
         cdef vector[Choice] before = self.chain.choices
         cdef int _attempt
         for _attempt in range(8):
-            if not self.chain.change(&self.random):
+            if not change(self.chain, &self.random):
                 continue
             if below(&self.random, 2):
-                self.chain.change(&self.random)
+                change(self.chain, &self.random)
             self.chain.refresh()
             self.steps += 2 * self.chain.size + self.chain.layers.size() // 8
             if self.chain.bound < min(score, self.time):

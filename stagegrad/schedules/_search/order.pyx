@@ -20,6 +20,7 @@ from libc.stdint cimport int64_t, uint64_t
 from libcpp.vector cimport vector
 
 from stagegrad.schedules._search.chain cimport FORWARD, INPUT, WEIGHT, WHOLE, Chain, Choice, Stage
+from stagegrad.schedules._search.cutting cimport save
 from stagegrad.schedules._search.peaks cimport Peaks
 from stagegrad.schedules._search.tools cimport (
     MOST_RANKS,
@@ -146,7 +147,7 @@ cdef class Order:
             self._settle(kept, never())
             for stage in range(self.chain.size - 1, -1, -1):
                 kept = self.chain.choices
-                while self.chain.save(stage, -1) and self._settle(kept, self.time):
+                while save(self.chain, stage, -1) and self._settle(kept, self.time):
                     kept = self.chain.choices
         self.stages, self.room, self.bound = self.chain.stages, self.chain.room, self.chain.bound
         self._link()

@@ -16,8 +16,9 @@ from stagegrad.schedules._cost import GRADES
 from stagegrad.schedules._schedule import Schedule
 from stagegrad.schedules._search.baselines import Baselines
 from stagegrad.schedules._search.candidate import Candidate, Plan
-from stagegrad.schedules._search.chain import Aim, Chain
+from stagegrad.schedules._search.chain import Chain
 from stagegrad.schedules._search.cuts import Budget, Cutter, Layout
+from stagegrad.schedules._search.cutting import Aim
 from stagegrad.schedules._search.greedy import Style
 from stagegrad.schedules._search.savings import least_grade
 from stagegrad.schedules.problem import Problem
