@@ -33,14 +33,23 @@ def measure_link(peers: Peers, message: int) -> Link:
     if peers.size == 1:
         return Link()
     size = min(max(message, _SMALLEST), _LARGEST)
-    (overhead, empty), (busy, loaded) = _round_trips(peers, 1), _round_trips(peers, size // 4)
-    pairs = zip(empty, loaded, strict=True)
+    empty, loaded = _round_trips(peers, 1), _round_trips(peers, size // 4)
+    pairs = zip(empty.hops, loaded.hops, strict=True)
     rates = (size / (slow - fast) if slow > fast else None for fast, slow in pairs)
-    return Link(empty, _COLD * busy if peers.device.type == "cpu" else overhead, tuple(rates))
+    # A CPU also moves the messages, so all that its thread does counts.
+    overhead = _COLD * loaded.on_thread if peers.device.type == "cpu" else empty.on_device
+    return Link(empty.hops, overhead, tuple(rates))
 
 
-def _round_trips(peers: Peers, numbers: int) -> tuple[float, tuple[float, ...]]:
-    """Return the median seconds of a pass, and of a message on each hop."""
+class _Trip(NamedTuple):
+    """Median seconds."""
+
+    on_thread: float  # of a pass, with its messages
+    on_device: float  # of a pass
+    hops: tuple[float, ...]  # of a message
+
+
+def _round_trips(peers: Peers, numbers: int) -> _Trip:
     x, ranks = torch.zeros(numbers, dtype=torch.float32, device=peers.device), peers.size
     shift = nn.Parameter(x.new_zeros(()))
 
@@ -54,15 +63,13 @@ def _round_trips(peers: Peers, numbers: int) -> tuple[float, tuple[float, ...]]:
     own = range(peers.rank, ranks + 1, ranks)
     stages = [Stage(nn.Identity(), index, ranks + 1, peers.device) for index in own]
     runtime = Runtime(stages, plan, peers, remembers=True)
-    passes, hops = [], []
+    on_thread, on_device, hops = [], [], []
     for _ in range(_ROUNDS):
         began = time.thread_time()
         runtime.run(Work(forward, [0], has_backward=True))
-        # A CPU also moves the messages, so all that its thread does counts.
-        busy = (time.thread_time() - began) / (2 * len(stages))
+        on_thread.append((time.thread_time() - began) / (2 * len(stages)))
         timed = sorted((one for row in runtime.timeline() for one in row), key=lambda p: p.stage)
-        on_device = statistics.mean(one.end - one.start for one in timed)
-        passes.append(busy if peers.device.type == "cpu" else on_device)
+        on_device.append(statistics.mean(one.end - one.start for one in timed))
         # Each difference is on one rank's clock.
         inner, outer = (
             [
@@ -72,4 +79,5 @@ def _round_trips(peers: Peers, numbers: int) -> tuple[float, tuple[float, ...]]:
             for since, until in (("end", "start"), ("start", "end"))
         )
         hops.append([max(0.0, inner[hop] - outer[hop + 1]) / 2 for hop in range(ranks)])
-    return statistics.median(passes), tuple(map(statistics.median, zip(*hops, strict=True)))
+    by_hop = tuple(map(statistics.median, zip(*hops, strict=True)))
+    return _Trip(statistics.median(on_thread), statistics.median(on_device), by_hop)

@@ -16,7 +16,7 @@ from stagegrad.pipelining._training.materializing import Inventory, materialize
 from stagegrad.pipelining._training.slice_ties import Copy, SpreadTie
 from stagegrad.pipelining._training.storage.names import plain
 from stagegrad.pipelining._training.storage.rows import Place, add_part
-from stagegrad.pipelining._training.storage.spread import laid_out_as
+from stagegrad.pipelining._training.storage.uncut import laid_out_as
 
 _RanksOf = Callable[..., list[int]]  # that have a tensor of any of the given names
 

@@ -21,8 +21,8 @@ from stagegrad.pipelining._training.storage.optimizers import as_list
 from stagegrad.pipelining._training.storage.pretrained_loading import PretrainedLoader, Unmatched
 from stagegrad.pipelining._training.storage.rows import Place, part_at
 from stagegrad.pipelining._training.storage.skeleton import Skeleton
-from stagegrad.pipelining._training.storage.spread import SpreadState, laid_out_as
 from stagegrad.pipelining._training.storage.stale import StaleModules
+from stagegrad.pipelining._training.storage.uncut import UncutState, laid_out_as
 
 _Folder = str | os.PathLike[str]
 _Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -68,7 +68,7 @@ class Weights(nn.Module):
         Returns:
             The `missing_keys` and the `unexpected_keys` of the whole model.
         """
-        state = self._spread_state()
+        state = self._uncut_state()
         with state.grid.together():
             loader = PretrainedLoader(self._transformers_model(), state, self._loads, self._adapted)
             unmatched = loader.load(name_or_folder, hub_options)
@@ -122,7 +122,7 @@ class Weights(nn.Module):
 
         A checkpoint is unpickled, so load only one that you trust.
         """
-        state = self._spread_state()
+        state = self._uncut_state()
         with state.grid.together():
             path, optimizers = Path(folder), as_list(optimizer)
         others, extra = checkpoints.load_checkpoint(path, state, *self._weight_names(), optimizers)
@@ -208,16 +208,16 @@ class Weights(nn.Module):
         with self._peers.together():
             self._loads.check()
 
-    def _spread_state(self) -> SpreadState:
+    def _uncut_state(self) -> UncutState:
         grid = Grid(self._peers, [self._local.state, *self._local.modules.values()])
         with grid.together():
             state = super().state_dict()
             if self._local.slices is not None:
                 self._local.slices.as_one(state)
-        return SpreadState(grid, self._names, state)
+        return UncutState(grid, self._names, state)
 
-    def _state_to_save(self) -> SpreadState:
-        state = self._spread_state()
+    def _state_to_save(self) -> UncutState:
+        state = self._uncut_state()
         with state.grid.together():
             self._check_loaded()
         self._local.ties.synchronize()

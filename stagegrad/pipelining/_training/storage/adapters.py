@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from stagegrad.pipelining._training.storage.names import plain, tensors_of
 from stagegrad.pipelining._training.storage.skeleton import Skeleton
-from stagegrad.pipelining._training.storage.spread import SpreadState
+from stagegrad.pipelining._training.storage.uncut import UncutState
 
 # The settings that change what an adapter's weights mean, and that their shapes do not show.
 _MEANING = ("peft_type", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora")
@@ -133,7 +133,7 @@ def read_adapter(skeleton: Skeleton, source: str, options: dict[str, Any]) -> di
     return found
 
 
-def write_adapters(skeleton: Skeleton, state: SpreadState, draft: Path) -> None:
+def write_adapters(skeleton: Skeleton, state: UncutState, draft: Path) -> None:
     """Write the adapters as PEFT does. They are small, so the leader collects them."""
     root = skeleton.root
     with state.grid.together():

@@ -31,7 +31,7 @@ from stagegrad.pipelining._training.storage.folders import drafting
 from stagegrad.pipelining._training.storage.grid import Grid
 from stagegrad.pipelining._training.storage.names import listed
 from stagegrad.pipelining._training.storage.rows import Place, add_part
-from stagegrad.pipelining._training.storage.spread import SpreadState
+from stagegrad.pipelining._training.storage.uncut import UncutState
 
 _METADATA = ".metadata"
 _DATA = re.compile(r"data-[0-9a-f]{12}|__\d+_\d+\.distcp")
@@ -40,7 +40,7 @@ _FLAT: dict[str, Any] = {"flatten_state_dict": False, "flatten_sharded_tensors":
 
 def save_checkpoint(
     folder: Path,
-    state: SpreadState,
+    state: UncutState,
     names: Mapping[Tensor, str],
     places: Mapping[Tensor, Place],
     optimizers: list[Optimizer],
@@ -95,7 +95,7 @@ def _commit(draft: Path, folder: Path) -> None:
 
 def load_checkpoint(
     folder: Path,
-    state: SpreadState,
+    state: UncutState,
     names: Mapping[Tensor, str],
     places: Mapping[Tensor, Place],
     optimizers: list[Optimizer],
@@ -163,7 +163,7 @@ class _Reader:
         return planner.state_dict
 
 
-def _model_keys(reader: _Reader, state: SpreadState) -> dict[str, str]:
+def _model_keys(reader: _Reader, state: UncutState) -> dict[str, str]:
     """Return the key of each of this rank's tensors, having checked those of all ranks."""
     saved = {key.removeprefix("model."): key for key in reader.items if key.startswith("model.")}
     keys = {

@@ -18,7 +18,7 @@ from stagegrad.pipelining._training.storage.loads import Loads
 from stagegrad.pipelining._training.storage.names import listed
 from stagegrad.pipelining._training.storage.rows import parts_of
 from stagegrad.pipelining._training.storage.skeleton import Skeleton
-from stagegrad.pipelining._training.storage.spread import SpreadState, laid_out_as
+from stagegrad.pipelining._training.storage.uncut import UncutState, laid_out_as
 
 WEIGHT_FILES = (  # in the order in which `from_pretrained` looks for them
     "model.safetensors",
@@ -42,7 +42,7 @@ class PretrainedLoader:
     """
 
     def __init__(
-        self, skeleton: Skeleton, state: SpreadState, loads: Loads, adapted: set[str]
+        self, skeleton: Skeleton, state: UncutState, loads: Loads, adapted: set[str]
     ) -> None:
         self._skeleton, self._state, self._loads, self._adapted = skeleton, state, loads, adapted
         self._targets = _targets(skeleton, state.names)

@@ -15,14 +15,14 @@ from stagegrad.pipelining._training.storage.folders import drafting, flush
 from stagegrad.pipelining._training.storage.names import listed
 from stagegrad.pipelining._training.storage.pretrained_loading import WEIGHT_FILES
 from stagegrad.pipelining._training.storage.skeleton import Skeleton
-from stagegrad.pipelining._training.storage.spread import SpreadState
+from stagegrad.pipelining._training.storage.uncut import UncutState
 
 _SINGLE, _INDEX = WEIGHT_FILES[:2]
 _SHARD = re.compile(r"model(-\d+)?-\d{5}-of-\d{5}\.safetensors")
 _SHARD_BYTES = 5 * 10**9
 
 
-def save_pretrained(skeleton: Skeleton, state: SpreadState, folder: Path) -> None:
+def save_pretrained(skeleton: Skeleton, state: UncutState, folder: Path) -> None:
     """Save the model, or its adapters if it has any. A collective."""
     grid = state.grid
     with drafting(folder, grid) as draft:
@@ -39,7 +39,7 @@ def save_pretrained(skeleton: Skeleton, state: SpreadState, folder: Path) -> Non
                 _commit(shards, draft, folder)
 
 
-def _write_shards(skeleton: Skeleton, state: SpreadState, draft: Path) -> dict[str, dict[str, int]]:
+def _write_shards(skeleton: Skeleton, state: UncutState, draft: Path) -> dict[str, dict[str, int]]:
     """Return the size of each tensor in each file."""
     grid, written = state.grid, {}
     with state.grid.together():
@@ -70,7 +70,7 @@ def _apart(values: dict[str, Tensor]) -> dict[str, Tensor]:
     return apart
 
 
-def _shards_by_rank(skeleton: Skeleton, state: SpreadState) -> list[list[list[str]]]:
+def _shards_by_rank(skeleton: Skeleton, state: UncutState) -> list[list[list[str]]]:
     groups = _groups(skeleton, state)
     sizes = [sum(state.outline[name].nbytes for name in group) for group in groups]
     most = _SHARD_BYTES
@@ -88,7 +88,7 @@ def _shards_by_rank(skeleton: Skeleton, state: SpreadState) -> list[list[list[st
     return shards
 
 
-def _groups(skeleton: Skeleton, state: SpreadState) -> list[list[str]]:
+def _groups(skeleton: Skeleton, state: UncutState) -> list[list[str]]:
     """Return the names to save. Those that make one tensor in the files are together."""
     from transformers import conversion_mapping
     from transformers import core_model_loading as core
@@ -119,7 +119,7 @@ def _groups(skeleton: Skeleton, state: SpreadState) -> list[list[str]]:
     return list(groups.values())
 
 
-def _write_configs(skeleton: Skeleton, state: SpreadState, folder: Path) -> None:
+def _write_configs(skeleton: Skeleton, state: UncutState, folder: Path) -> None:
     from transformers.dynamic_module_utils import custom_object_save
 
     base = skeleton.base

@@ -12,7 +12,7 @@ from stagegrad.pipelining._training.storage.names import plain
 from stagegrad.pipelining._training.storage.rows import Rows
 
 
-class SpreadState:
+class UncutState:
     """Making one is a collective.
 
     Attributes:
