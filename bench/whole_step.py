@@ -1,4 +1,4 @@
-"""`Pipeline`'s step on two ranks: its time beside torch's schedules, and where that time goes.
+"""`Pipeline`'s step on two ranks, beside torch's schedules.
 
 The model is a GPT whose output layer costs as much as several blocks. The variants live in the same
 two processes, on one thread each, and take turns in alternating order. Each ratio is the median
@@ -7,7 +7,6 @@ step each rank takes half of the microbatches through the whole model, and sends
 """
 
 import statistics
-from itertools import pairwise
 
 import torch
 from common import gpt, text
@@ -15,14 +14,15 @@ from common.by_hand import BASELINE, INTERLEAVED, TORCH, VARIANTS, ByHand, Uncut
 from common.launch import launch
 from common.race import Runner, Step, paired_ratio, race, typical
 
+from bench import account
 from bench.harness import DEVICES, Benchmark, Row, markdown
 from bench.pipeline import lacks_gpus
 from stagegrad.pipelining import Pipeline
-from stagegrad.schedules import Schedule
 
 CONFIG = gpt.Config(width=128, layers=12, length=128, vocabulary=6144)
 BEST_CUTS = {BASELINE: [9], INTERLEAVED: [5, 9, 13], TORCH: [5, 9, 13]}
 ROUNDS = 30
+BUILDS, ROUNDS_PER_BUILD = 5, 12  # for the account, since each build measures and plans anew
 TIMES = ["Variant", "ms", f"to {BASELINE}", "to torch's best", "to the ideal", "to its plan"]
 
 
@@ -70,36 +70,15 @@ def time_rows(device: torch.device, rounds: int = ROUNDS) -> list[Row]:
     return compared(variants, race(variants, batch, rounds, device))
 
 
-def _parts(step: Step, ideal: Step, schedule: Schedule) -> dict[str, float]:
-    """Divide up the average rank's step."""
-    passes = statistics.mean(sum(one.end - one.start for one in row) for row in step.ranks)
-    span = max(row[-1].end for row in step.ranks)
-    gaps = [b.start - a.end for row in step.ranks for a, b in pairwise(row)]
-    runtime = statistics.median(gaps) * len(gaps) / len(step.ranks)
-    bubble = passes * schedule.bubble / (1 - schedule.bubble)
-    return {
-        "Passes, beyond the ideal step": passes - ideal.seconds,
-        "The planned bubble": bubble,
-        "The runtime's work between passes": runtime,
-        "Other waiting: messages, and passes that vary": span - passes - runtime - bubble,
-        "Checks and exchanges at the two ends": step.seconds - span,
-    }
-
-
 def _account_rows(device: torch.device) -> list[Row]:
-    batch = next(text.word_batches(CONFIG, device))
-    variants = _ours(batch, device)
-    pipeline = variants["Pipeline"]
-    assert isinstance(pipeline, Pipeline)
-    steps = race(variants, batch, ROUNDS, device)
-    shares = [
-        {
-            name: 100 * part / ideal.seconds
-            for name, part in _parts(step, ideal, pipeline.schedule).items()
-        }
-        for step, ideal in zip(steps["Pipeline"], steps["ideal"], strict=True)
-    ]
-    return [[name, statistics.median(one[name] for one in shares)] for name in shares[0]]
+    batch, accounts = next(text.word_batches(CONFIG, device)), []
+    for _ in range(BUILDS):
+        variants = _ours(batch, device)
+        pipeline = variants["Pipeline"]
+        assert isinstance(pipeline, Pipeline)
+        steps = race(variants, batch, ROUNDS_PER_BUILD, device)
+        accounts.append(account.parts(pipeline.schedule, steps["Pipeline"], steps["ideal"]))
+    return [[name, statistics.mean(one[name] for one in accounts)] for name in accounts[0]]
 
 
 def table(device: torch.device) -> str:
