@@ -23,6 +23,7 @@ from stagegrad.pipelining._training.example import study
 from stagegrad.pipelining._training.gradients import clip
 from stagegrad.pipelining._training.inputs import copied_bytes, form_of, without_item_count
 from stagegrad.pipelining._training.local import take_local_model
+from stagegrad.pipelining._training.optimizer_guard import OptimizerGuard
 from stagegrad.pipelining._training.steps import Start, Steps
 from stagegrad.pipelining._training.weights import Weights
 from stagegrad.schedules import Schedule
@@ -113,6 +114,7 @@ class Pipeline(Weights):
         schedule = planner.cut(model, example.task, reserved, studied.weighing.watches)
         local = take_local_model(model, studied.layers, schedule, wrap, peers)
         super().__init__(model, local, peers)
+        self._optimizer_guard = OptimizerGuard(self.named_parameters(), self._places, peers.size)
 
         stages = [
             Stage(module, index, len(schedule.stages), peers.device, fuse=fuse)

@@ -129,7 +129,9 @@ def test_refusals_on_two_ranks():
         Pipeline(chain(), X, target=Y, loss_fn=cross_entropy, **options)
     pipeline = build(model := chain())
     pipeline.step(X, Y)
-    (optimizer := torch.optim.Adafactor(pipeline.parameters())).step()
+    optimizer = torch.optim.SGD(pipeline.parameters())
+    for weight in pipeline.parameters():  # as a factored optimizer of another name keeps
+        optimizer.state[weight]["columns"] = torch.ones(weight.shape[1:])
     with SharedFolder() as folder, pytest.raises(ValueError, match="an elementwise optimizer"):
         pipeline.save_checkpoint(folder, optimizer)
     nn.init.zeros_(model[1].weight)
