@@ -10,7 +10,7 @@ from support.language_models import VOCABULARY, tokens
 from support.orders import one_layer_each
 from support.ranks import on_ranks
 from support.spread import assert_like_uncut, assert_step, spread
-from support.twins import Twins, cross_entropy
+from support.twins import SharedFolder, Twins, cross_entropy
 from torch import nn
 
 from stagegrad.pipelining import Pipeline
@@ -58,11 +58,21 @@ def test_a_compiled_step_is_checked_and_others_still_compile_whole():
     assert_like_uncut(pipeline, uncut, lambda weight: weight)
 
 
+@each("kind", [torch.optim.Adafactor, torch.optim.AdamW])
 @on_ranks(2)
-def test_a_tied_weight_that_is_spread_takes_any_optimizer():
+def test_a_tied_weight_that_is_spread_trains_and_resumes_with_any_optimizer(kind):
     pipeline, uncut = spread_and_stepped(chain(tied=True))
-    for model in (pipeline, uncut):
-        torch.optim.Adafactor(model.parameters()).step()
+    ours, theirs = kind(pipeline.parameters()), kind(uncut.parameters())
+    ours.step()
+    theirs.step()
+    with SharedFolder() as folder:
+        pipeline.save_checkpoint(folder, ours)
+        pipeline, _ = spread(chain(tied=True), X, 2, target=Y, loss_fn=cross_entropy)
+        pipeline.load_checkpoint(folder, ours := kind(pipeline.parameters()))
+    theirs.zero_grad()
+    assert_step(pipeline, uncut, pipeline.step(X, Y), cross_entropy(uncut(X), Y))
+    ours.step()
+    theirs.step()
     torch.testing.assert_close(pipeline.evaluate(X, Y), cross_entropy(uncut(X), Y))
     assert_like_uncut(pipeline, uncut, lambda weight: weight)
 

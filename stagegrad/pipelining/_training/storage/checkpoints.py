@@ -116,14 +116,13 @@ def load_checkpoint(
                 f"{folder} has the state of {len(summaries)} optimizers, not of {len(optimizers)}."
             )
         copies = {name for name in names.values() if not state.is_owner(name)}
-        settings = []
+        settings, afresh = [], set[Tensor]()
         for index, optimizer in enumerate(optimizers):
             saved = _read_entries(reader, "param_groups", optimizer, names, {})
-            for _, item, name, key, weights in _entries(reader, "state", optimizer, names):
-                if weights[0] in places and (size := getattr(item, "size", ())):
-                    by_name.check_elementwise(name, key, size == places[weights[0]].shape)
+            afresh |= _without_state(reader, optimizer, names, places)
             summary = summaries[index] if record else None
             settings.append(by_name.saved_settings(optimizer, names, saved, summary, copies))
+    names = {weight: name for weight, name in names.items() if weight not in afresh}
     with grid.together():
         loaded = reader.read({key: state.own[name] for name, key in keys.items()})
         for optimizer, groups in zip(optimizers, settings, strict=True):
@@ -214,6 +213,26 @@ def _entries(
                 name = name.rpartition(".")[0]
             if name:
                 yield key, item, name, match[1].removeprefix(f"{name}."), weights[name]
+
+
+def _without_state(
+    reader: _Reader,
+    optimizer: Optimizer,
+    names: Mapping[Tensor, str],
+    places: Mapping[Tensor, Place],
+) -> set[Tensor]:
+    """Return the slices whose saved state cannot be cut, or raise if they need it.
+
+    Those of a tied weight do not, since each step gives them the rows of the whole.
+    """
+    found: set[Tensor] = set()
+    for _, item, name, key, weights in _entries(reader, "state", optimizer, names):
+        place = places.get(weights[0])
+        if place and getattr(item, "size", ()) not in ((), place.shape):
+            if not place.is_copy:
+                raise by_name.not_elementwise(name, key)
+            found.update(weights)
+    return found
 
 
 def _read_entries(

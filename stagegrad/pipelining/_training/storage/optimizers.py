@@ -54,10 +54,9 @@ def entries_of(
                     "model's. Give that one an optimizer of its own, and save both in extra=."
                 )
             continue
-        place = places.get(weight)
-        is_saved = place is None or not place.is_copy
-        if is_saved:
-            entries |= {("param_groups", name, key): one for key, one in _settings(group).items()}
+        if (place := places.get(weight)) and place.is_copy:  # another rank saves it whole
+            continue
+        entries |= {("param_groups", name, key): one for key, one in _settings(group).items()}
         for key, value in state.items():
             has_shards = any(isinstance(one, Tensor) and one.dim() for one in tree_leaves(value))
             if isinstance(weight, DTensor) and has_shards and not isinstance(value, DTensor):
@@ -66,21 +65,21 @@ def entries_of(
                     "shards cannot be joined."
                 )
             if place is not None and has_shards:
-                check_elementwise(name, key, getattr(value, "shape", None) == weight.shape)
+                if getattr(value, "shape", None) != weight.shape:
+                    raise not_elementwise(name, key)
                 add_part(entries, ("state", name, key), place, value)
-            elif is_saved:
+            else:
                 entries["state", name, key] = value
     return entries
 
 
-def check_elementwise(name: str, key: str, is_shaped_alike: bool) -> None:
-    """Refuse a spread weight's state unless it can be cut and joined as the weight is."""
-    if not is_shaped_alike:
-        raise ValueError(
-            f"{name} is spread over slices, and the optimizer's {key} for it is not shaped as the "
-            "weight is. Give that weight an elementwise optimizer such as AdamW, or leave "
-            "spread_output out."
-        )
+def not_elementwise(name: str, key: str) -> ValueError:
+    """Return the error for a spread weight's state that cannot be cut as the weight is."""
+    return ValueError(
+        f"{name} is spread over slices, and the optimizer's {key} for it is not shaped as the "
+        "weight is. Give that weight an elementwise optimizer such as AdamW, or leave "
+        "spread_output out."
+    )
 
 
 def room_for(weight: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
