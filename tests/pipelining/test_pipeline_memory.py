@@ -61,6 +61,7 @@ def test_a_step_unlike_the_example_is_fitted_again_or_refused(change):
     smallest = least("memory", build)
     tight, ample = (build(memory=n * smallest).train().requires_grad_() for n in (1, 4))
     cut = ample.schedule.stages, ample.schedule.placement
+    assert peak_of(ample, *later) <= 4 * smallest  # this step measures too, which is in no plan
     assert peak_of(ample, *later) <= ample.schedule.memory[dist.get_rank()] <= 4 * smallest
     assert (ample.schedule.stages, ample.schedule.placement) == cut
     with torch.profiler.profile(), pytest.raises(ValueError, match="does not fit"):
