@@ -12,7 +12,7 @@ cd "$copy"
 rm -rf stagegrad _build tests docs examples
 tar -C "$root" --exclude='*.so' --exclude=__pycache__ --exclude=_built_for.py -cf - \
     stagegrad _build tests docs examples setup.py pyproject.toml README.md CONTRIBUTING.md \
-    LICENSE | tar -xf -
+    CHANGELOG.md LICENSE | tar -xf -
 STAGEGRAD_SANITIZE=1 python setup.py --quiet build_ext --inplace
 
 # Python does not link libstdc++, and the sanitizer must find __cxa_throw when it starts.
