@@ -98,6 +98,28 @@ def test_a_nan_is_not_taken_for_such_a_change():
     assert w.grad.isnan().all()
 
 
+OVERLAPPING = {
+    "expanded": lambda square: square[0].clone().expand(5, 3),
+    "windows": lambda square: square.flatten().unfold(0, 3, 1),
+}
+
+
+@each("view", OVERLAPPING)
+def test_an_argument_may_show_an_element_twice(view):
+    batch, w = OVERLAPPING[view](leaf().detach()), leaf()
+    split_backward(checkpoint(torch.mm, batch, w, use_reentrant=False).sum(), batch)[1].finish()
+    assert_same([w.grad], oracle((batch @ w).sum(), [w]))
+
+
+@each("kept", [0, 8])
+def test_an_argument_that_has_lost_memory_is_refused(kept):
+    batch, w = leaf().detach()[0].clone().expand(5, 3), leaf()
+    _, rest = split_backward(checkpoint(torch.mm, batch, w, use_reentrant=False).sum(), batch)
+    batch.untyped_storage().resize_(kept)
+    with pytest.raises(RuntimeError, match="freed or replaced"):
+        rest.finish()
+
+
 def test_frozen_weights_and_activations_are_not_copied():
     model = nn.Sequential(nn.Linear(3, 3), nn.Dropout(), nn.LayerNorm(3), nn.Linear(3, 3)).double()
     model[3].requires_grad_(False)

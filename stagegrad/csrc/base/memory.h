@@ -22,6 +22,27 @@ inline int64_t bytes_of(const c10::StorageImpl* storage) {
   return storage ? storage->sym_nbytes().maybe_as_int().value_or(0) : 0;
 }
 
+// How many elements of its storage a strided tensor reaches across.
+inline int64_t span_of(const Tensor& tensor) {
+  int64_t span = 1;
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    span += (tensor.size(dim) - 1) * tensor.stride(dim);
+  }
+  return tensor.numel() ? span : 0;
+}
+
+// Whether a plain tensor can be read. Its storage may have been shrunk.
+inline bool fits_storage(const Tensor& tensor) {
+  const c10::StorageImpl* storage = storage_of(tensor);
+  if (!storage) {
+    return false;
+  }
+  const int64_t end = tensor.is_nested()
+                          ? tensor.numel()
+                          : tensor.storage_offset() + span_of(tensor);
+  return end * tensor.element_size() <= bytes_of(storage);
+}
+
 // Inference tensors have no version counter.
 inline uint32_t version_of(const Tensor& tensor) {
   const auto& counter = tensor.unsafeGetTensorImpl()->version_counter();

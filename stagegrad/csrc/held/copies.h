@@ -57,13 +57,10 @@ private:
     if (!storage_of(tensor) || tensor.is_nested() || tensor.is_conj() ||
         tensor.is_neg() || tensor.layout() != at::kStrided ||
         tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() ||
-        at::GradMode::is_enabled() || in_dual_level() || tensor.numel() == 0) {
+        at::GradMode::is_enabled() || in_dual_level()) {
       return 0;
     }
-    int64_t span = 1;
-    for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
-      span += (tensor.size(dim) - 1) * tensor.stride(dim);
-    }
+    const int64_t span = span_of(tensor);
     return span <= tensor.numel() ? span : 0;
   }
 

@@ -188,7 +188,7 @@ private:
                     [&](const Tensor& t) { return t.is_same(source); })) {
       shelf_.read(kept.cell, Shelf::kSaved);
       TORCH_CHECK(
-          bytes_of(storage_of(source)) >= static_cast<int64_t>(held.nbytes()) &&
+          fits_storage(source) &&
               (held.equal(source) ||
                at::allclose(held, source, 0, 0, /*equal_nan=*/true)),
           "A tensor that a checkpoint, an offloader or a ctx keeps for ",

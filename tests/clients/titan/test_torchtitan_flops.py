@@ -1,4 +1,4 @@
-"""Where torchtitan's matmuls run. With -s, this prints the shares in docs/trainers.md."""
+"""Where torchtitan's matmuls run. With -s, this prints the shares in docs/performance.md."""
 
 import torch.distributed as dist
 from support import each
