@@ -49,7 +49,7 @@ def test_an_optimizer_that_reads_a_whole_weight_is_refused_for_its_slices(kind):
 
 
 @pytest.mark.compiler
-def test_a_compiled_step_is_checked_and_others_still_compile_whole():
+def test_a_compiled_step_is_refused_or_run_as_an_eager_one_is():
     pipeline, uncut = spread_and_stepped(chain())
     with pytest.raises(RuntimeError, match="is spread over slices"):
         torch.compile(torch.optim.Adafactor(pipeline.parameters()).step, backend="eager")()
